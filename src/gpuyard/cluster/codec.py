@@ -60,10 +60,33 @@ def _build(kind: type, values: dict[str, Any], where: str) -> Any:
         raise ValueError(f"{where}: {error}") from None
 
 
+def _convert_union(members: tuple[Any, ...], value: Any, where: str) -> Any:
+    """Converts the value to the member that it fits.
+
+    A dataclass ignores the keys that it does not know, so several can fit. The one that knows the most keys is taken.
+    """
+    if value is None and types.NoneType in members:
+        return None
+    fitting, errors = [], []
+    for member in (each for each in members if each is not types.NoneType):
+        try:
+            fitting.append(_convert(member, value, where))
+        except ValueError as error:
+            errors.append(str(error))
+    if not fitting:
+        raise ValueError("; ".join(dict.fromkeys(errors)))
+
+    def known_keys(converted: Any) -> int:
+        is_dataclass = dataclasses.is_dataclass(converted)
+        return len(value.keys() & _fields(converted.__class__).keys()) if is_dataclass else 0
+
+    return max(fitting, key=known_keys)
+
+
 def _convert(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
-        return None if value is None else _convert(arguments[0], value, where)
+        return _convert_union(arguments, value, where)
     if origin is Literal and value in arguments:
         return value
     if origin is list and isinstance(value, list):
