@@ -7,10 +7,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.operator import Operator
+from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.sandbox.launcher import Sandbox
 from gpuyard.sandbox.settings import Settings
+from gpuyard.util.clock import Clock
 from tests.support.jobs import Yard, patiently, script
 
 ROUNDS = 3
@@ -65,7 +65,7 @@ def recovery(yard, times):
     (held := yard.sandbox.folder / "no-capacity").touch()
     earlier = len(starts(times))
     yard.terminate(yard.node(0))
-    Operator(yard.aws, "demo", Clock(), print).one_pass()
+    ClusterHandle(yard.aws, "demo", Clock(), print).one_pass()
     yard.job_when(lambda job: job.reason.startswith("2 of 3"))
     survivors = set(yard.nodes)
     held.unlink()

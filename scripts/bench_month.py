@@ -4,11 +4,11 @@ import sys
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from gpuyard.cost.prices import price
-from gpuyard.durations import DAY, HOUR, MINUTE
+from gpuyard.hardware.prices import price
 from gpuyard.node.activity import ActivityTracker
 from gpuyard.node.sensors import Gpu
 from gpuyard.profile import Teardown
+from gpuyard.util.durations import DAY, HOUR, MINUTE
 from tests.support.simulation import MONDAY, World
 
 NODES = 8

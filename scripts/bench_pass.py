@@ -5,11 +5,11 @@ import subprocess
 import sys
 import time
 
-from gpuyard.cluster.groups import find_groups
-from gpuyard.cluster.records import NodeReport
-from gpuyard.cluster.state import StateTable
+from gpuyard.aws.groups import find_groups
 from gpuyard.sandbox.launcher import Sandbox
 from gpuyard.sandbox.settings import Settings
+from gpuyard.state.records import NodeReport
+from gpuyard.state.table import StateTable
 from gpuyard.teardown.limits import MEMORY_MIB, TIMEOUT_SECONDS
 from tests.support.accounts import deploy_assembly, without_schedule
 from tests.support.commands import aws_in

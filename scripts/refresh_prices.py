@@ -10,9 +10,9 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from gpuyard.cluster.aws import Aws
-from gpuyard.cost import prices
+from gpuyard.aws.clients import Aws
 from gpuyard.cost.live import QUERIES, SPOT_DAYS, LivePrices
+from gpuyard.hardware import prices
 from gpuyard.hardware.catalog import catalog
 
 TABLE = Path(prices.__file__).with_name("prices.csv")

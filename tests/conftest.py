@@ -7,9 +7,9 @@ import botocore.loaders
 import botocore.session
 import pytest
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.aws import Aws
+from gpuyard.aws.clients import Aws
 from gpuyard.sandbox.settings import sandbox_environment
+from gpuyard.util.clock import Clock
 from tests.support.audit import audited_sandbox
 
 CLOSED_PORT = 9

@@ -8,13 +8,13 @@ from typing import TypeVar
 from aws_cdk import Token
 
 from constructs import Construct
-from gpuyard.hardware.objection import Objection
+from gpuyard.hardware.validation import ValidationProblem
 from gpuyard.profile.values import BadValueError, Reader
 
 T = TypeVar("T")
 
 
-def refuse(construct: Construct, objections: Iterable[Objection]) -> None:
+def refuse(construct: Construct, objections: Iterable[ValidationProblem]) -> None:
     if messages := [f"{construct.node.path}: {o.argument}: {o.problem}. {o.fix}" for o in objections]:
         raise ValueError("\n".join(messages))
 
@@ -23,10 +23,10 @@ def checked(construct: Construct, argument: str, value: T, reader: Reader, *, al
     if Token.is_unresolved(value):
         if not allow_token:
             problem = "this cannot be a token, because it decides which resources there are"
-            refuse(construct, [Objection(argument, problem, "Give the value itself.")])
+            refuse(construct, [ValidationProblem(argument, problem, "Give the value itself.")])
         return value
     try:
         value = reader.read(value)
     except BadValueError as error:
-        refuse(construct, [Objection(argument, error.problem, error.fix)])
+        refuse(construct, [ValidationProblem(argument, error.problem, error.fix)])
     return value

@@ -11,7 +11,7 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_s3 as s3
 
 from constructs import Construct, IConstruct
-from gpuyard.names import CLUSTER_TAG
+from gpuyard.util.names import CLUSTER_TAG
 
 ONLY_ON_STAR = "AWS allows these actions only on *."
 

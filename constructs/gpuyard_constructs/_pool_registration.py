@@ -9,8 +9,8 @@ from aws_cdk import Aws, CustomResource, Duration, Stack, Tags
 from aws_cdk import aws_lambda as lambda_
 
 from constructs import Construct
-from gpuyard.cluster.records import CONTROL_PARTITION
-from gpuyard.names import CLUSTER_TAG
+from gpuyard.state.records import CONTROL_PARTITION
+from gpuyard.util.names import CLUSTER_TAG
 from gpuyard_constructs._functions import python_function
 from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_own_groups
 from gpuyard_constructs.cluster_state import IClusterState, allow_records
@@ -38,7 +38,7 @@ def _shared_function(stack: Stack, cluster: IClusterState) -> lambda_.Function:
         scope,
         "Function",
         cluster=cluster,
-        module="gpuyard.cluster.pool_resource",
+        module="gpuyard.lambdas.pool_registration",
         description="gpuyard: records pools, and starts each the first time that it exists",
         timeout=Duration.minutes(2),
     )

@@ -7,10 +7,10 @@ from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3 as s3
 
 from constructs import Construct
-from gpuyard.names import CODE_FOLDER, EXPORTED_FOLDERS
 from gpuyard.profile.aws_values import PREFIX
 from gpuyard.profile.model import DEFAULT_KEEP_DELETED_DAYS
 from gpuyard.profile.values import whole_number
+from gpuyard.util.names import CODE_FOLDER, EXPORTED_FOLDERS
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import acknowledge, allow_s3_folders
 

@@ -12,8 +12,8 @@ from aws_cdk import aws_logs as logs
 from aws_cdk import aws_sns as sns
 
 from constructs import Construct
-from gpuyard.names import CLUSTER_TAG, EXPIRY_ATTRIBUTE, PARTITION_KEY, SORT_KEY, Names
 from gpuyard.profile.aws_values import NAME
+from gpuyard.util.names import CLUSTER_TAG, EXPIRY_ATTRIBUTE, PARTITION_KEY, SORT_KEY, Names
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import allow
 

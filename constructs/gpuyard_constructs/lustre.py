@@ -16,13 +16,13 @@ from aws_cdk import aws_s3 as s3
 from aws_cdk import aws_ssm as ssm
 
 from constructs import Construct
-from gpuyard.cluster import codec
 from gpuyard.hardware import lustre as facts
-from gpuyard.hardware.objection import Objection
-from gpuyard.names import CLUSTER_TAG, EXPORTED_FOLDERS, Names
+from gpuyard.hardware.validation import ValidationProblem
 from gpuyard.node.config import LustreMount
 from gpuyard.profile.aws_values import DATASET_NAME
 from gpuyard.profile.values import choice
+from gpuyard.util import codec
+from gpuyard.util.names import CLUSTER_TAG, EXPORTED_FOLDERS, Names
 from gpuyard_constructs._arguments import checked, refuse
 from gpuyard_constructs._permissions import allow_s3_folders
 from gpuyard_constructs.checkpoints import CheckpointStore
@@ -157,7 +157,7 @@ class LustreStorage(Construct):
             checked(self, "datasets", name, DATASET_NAME, allow_token=False)
         if len(datasets) > facts.MAX_DATASETS:
             problem = f"there are {len(datasets)}, and FSx has links for {facts.MAX_DATASETS}"
-            refuse(self, [Objection("datasets", problem, "Name a folder that holds several of them.")])
+            refuse(self, [ValidationProblem("datasets", problem, "Name a folder that holds several of them.")])
 
     def _rules(self, clients: ec2.ISecurityGroup, efa: bool) -> Construct:
         """Made here, not through `connections`, so that they are in this stack and can be waited for."""

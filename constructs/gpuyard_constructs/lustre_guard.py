@@ -6,8 +6,8 @@ from aws_cdk import Aws, CustomResource, Duration, Stack
 from aws_cdk import aws_iam as iam
 
 from constructs import Construct
-from gpuyard.cluster.records import CONTROL_PARTITION, NODE_PARTITION
-from gpuyard.names import EXPORTED_FOLDERS, LUSTRE_GUARD_TYPE
+from gpuyard.state.records import CONTROL_PARTITION, NODE_PARTITION
+from gpuyard.util.names import EXPORTED_FOLDERS, LUSTRE_GUARD_TYPE
 from gpuyard_constructs._functions import python_function
 from gpuyard_constructs._permissions import ONLY_ON_STAR, acknowledge_wildcard, allow
 from gpuyard_constructs.checkpoints import CheckpointStore
@@ -32,7 +32,7 @@ class LustreGuard(Construct):
             self,
             "Function",
             cluster=cluster,
-            module="gpuyard.teardown.guard_resource",
+            module="gpuyard.lambdas.lustre_guard",
             description="gpuyard: keeps the file system until its files are proved to be in S3",
             timeout=Duration.minutes(2),
         )

@@ -11,10 +11,10 @@ from aws_cdk import aws_ec2 as ec2
 
 from constructs import Construct, DependencyGroup, IDependable
 from gpuyard.hardware.regions import REGION_PATTERN, ZONE_ID_PATTERN, is_zone_id
-from gpuyard.names import INTERFACE_ENDPOINTS
 from gpuyard.profile.aws_values import CIDR
 from gpuyard.profile.model import DEFAULT_CIDR
 from gpuyard.profile.values import choice, text
+from gpuyard.util.names import INTERFACE_ENDPOINTS
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import acknowledge
 

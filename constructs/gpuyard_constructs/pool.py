@@ -15,8 +15,6 @@ from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3_assets as assets
 
 from constructs import Construct, IConstruct
-from gpuyard.cluster.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
-from gpuyard.cost.estimate import node_prices_usd
 from gpuyard.hardware.catalog import InstanceType, catalog
 from gpuyard.hardware.images import (
     DEFAULT_IMAGE,
@@ -26,15 +24,17 @@ from gpuyard.hardware.images import (
     Image,
     find_image,
 )
-from gpuyard.hardware.objection import Objection
-from gpuyard.hardware.purchase import MAX_NODES, PREPAID, Purchase, purchase_objections
-from gpuyard.names import CLUSTER_TAG, METRIC_NAMESPACE, POOL_TAG, Names
+from gpuyard.hardware.purchase import MAX_NODES, PREPAID, Purchase, purchase_problems
+from gpuyard.hardware.unit_prices import node_prices_usd
+from gpuyard.hardware.validation import ValidationProblem
 from gpuyard.node.config import NodeConfig, S3Object
 from gpuyard.node.user_data import render_user_data
 from gpuyard.profile import aws_values
 from gpuyard.profile.model import DEFAULT_POOL
 from gpuyard.profile.setup_script import read_setup_script
 from gpuyard.profile.values import choice, dollars, whole_number
+from gpuyard.state.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
+from gpuyard.util.names import CLUSTER_TAG, METRIC_NAMESPACE, POOL_TAG, Names
 from gpuyard_constructs._arguments import checked, refuse
 from gpuyard_constructs._bundles import bundle, scratch_folder
 from gpuyard_constructs._launch_template import launch_template, tag_launched_resources
@@ -103,7 +103,7 @@ class GpuPool(Construct):
         efa = bool(hardware.efa_cards) and efa is not False
         checked(self, "nodes", nodes, whole_number(1, MAX_NODES))
         checked(self, "purchase", purchase, choice(*get_args(Purchase)), allow_token=False)
-        refuse(self, purchase_objections(purchase, reservation_id, placement_group, on_demand_nodes))
+        refuse(self, purchase_problems(purchase, reservation_id, placement_group, on_demand_nodes))
         checked(
             self,
             "on_demand_nodes",
@@ -116,7 +116,9 @@ class GpuPool(Construct):
             checked(self, "usd_per_node_hour", usd_per_node_hour, dollars(10_000))
         if isinstance(subnet, ec2.PublicSubnet):
             problem = "it is public, and a node with several network cards gets no public address"
-            refuse(self, [Objection("subnet", problem, "Use a private subnet with a NAT gateway or endpoints.")])
+            refuse(
+                self, [ValidationProblem("subnet", problem, "Use a private subnet with a NAT gateway or endpoints.")]
+            )
         self._check_root_volume(ami, root_device, root_volume_gib)
 
         self.node_groups = self._node_groups(vpc, node_groups, lustre)
@@ -185,7 +187,9 @@ class GpuPool(Construct):
         # In the whole app, since a cluster's pools in several stacks share one state table.
         claim = (self._cluster.cluster_name, name, Stack.of(self).environment)
         if claim in (claims := _CLAIMS.setdefault(self.node.root, set())):
-            refuse(self, [Objection("name", f"the cluster has another pool called {name}", "Give each its own.")])
+            refuse(
+                self, [ValidationProblem("name", f"the cluster has another pool called {name}", "Give each its own.")]
+            )
         claims.add(claim)
         return name
 
@@ -193,7 +197,7 @@ class GpuPool(Construct):
         checked(self, "instance_type", instance_type, aws_values.INSTANCE_TYPE, allow_token=False)
         hardware = catalog().types[instance_type]
         if efa and not hardware.efa_cards:
-            refuse(self, [Objection("efa", f"{instance_type} has no EFA", "Use a larger size, or remove it.")])
+            refuse(self, [ValidationProblem("efa", f"{instance_type} has no EFA", "Use a larger size, or remove it.")])
         return hardware
 
     def _check_root_volume(self, ami: str | ec2.IMachineImage, device: str | None, size_gib: float) -> None:
@@ -202,7 +206,8 @@ class GpuPool(Construct):
         if device is None and not isinstance(ami, str):
             problem = "an image object does not say which device is its root"
             refuse(
-                self, [Objection("root_device", problem, "Give it: /dev/sda1 on Ubuntu, /dev/xvda on Amazon Linux.")]
+                self,
+                [ValidationProblem("root_device", problem, "Give it: /dev/sda1 on Ubuntu, /dev/xvda on Amazon Linux.")],
             )
 
     def _node_groups(
@@ -211,7 +216,7 @@ class GpuPool(Construct):
         clients = lustre.clients if isinstance(lustre, LustreStorage) else None
         if (lustre is True and given is None) or (clients and given and given is not clients):
             problem = "the nodes could not reach Lustre without the groups that are its clients"
-            refuse(self, [Objection("node_groups", problem, "Pass the same groups to both.")])
+            refuse(self, [ValidationProblem("node_groups", problem, "Pass the same groups to both.")])
         return given or clients or NodeSecurityGroups(self, "NodeGroups", vpc=vpc)
 
     def _role(self, policies: Sequence[iam.IManagedPolicy]) -> iam.Role:

@@ -12,14 +12,14 @@ from aws_cdk import aws_iam as iam
 from aws_cdk import aws_lambda as lambda_
 
 from constructs import Construct
-from gpuyard.cluster import codec
-from gpuyard.cluster.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
-from gpuyard.hardware.objection import Objection
 from gpuyard.hardware.regions import BUDGET_REGIONS
-from gpuyard.names import CLUSTER_TAG, Names
+from gpuyard.hardware.validation import ValidationProblem
 from gpuyard.profile import Teardown
+from gpuyard.state.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
 from gpuyard.teardown.limits import MEMORY_MIB, TIMEOUT_SECONDS
 from gpuyard.teardown.policy import POLICY_VARIABLE, Policy
+from gpuyard.util import codec
+from gpuyard.util.names import CLUSTER_TAG, Names
 from gpuyard_constructs._arguments import refuse
 from gpuyard_constructs._functions import python_function
 from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_own_groups
@@ -41,7 +41,7 @@ class TeardownBase(Construct):
             self,
             "Function",
             cluster=self._cluster,
-            module="gpuyard.teardown.handler",
+            module="gpuyard.lambdas.teardown",
             description="gpuyard: parks idle pools and releases Lustre",
             timeout=Duration.seconds(TIMEOUT_SECONDS),
             memory_mib=MEMORY_MIB,
@@ -212,7 +212,7 @@ class AutoTeardown(TeardownBase):
         policy = limits.policy(cluster.cluster_name, has_stacks=False)
         if policy.release_after is not None:
             problem = "a release deletes whole stacks, and in your own app those hold more than the cluster"
-            refuse(self, [Objection("limits.release_after", problem, "Remove it, or deploy from a profile.")])
+            refuse(self, [ValidationProblem("limits.release_after", problem, "Remove it, or deploy from a profile.")])
         self._build(policy, budget=limits.budget)
 
 

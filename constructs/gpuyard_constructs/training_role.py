@@ -9,9 +9,9 @@ from aws_cdk import ArnFormat, Stack, Tags
 from aws_cdk import aws_iam as iam
 
 from constructs import Construct
-from gpuyard.jobs.sagemaker.records import LOG_GROUP
-from gpuyard.names import CLUSTER_TAG, Names
+from gpuyard.backends.sagemaker.records import LOG_GROUP
 from gpuyard.profile.aws_values import NAME
+from gpuyard.util.names import CLUSTER_TAG, Names
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_images_and_secrets
 from gpuyard_constructs.checkpoints import CheckpointStore

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from gpuyard.cluster.metrics import Load
-from gpuyard.cluster.records import PoolState, Release
-from gpuyard.cluster.status import NodeStatus
+from gpuyard.aws.metrics import Load
 from gpuyard.jobs.status import JobStatus
+from gpuyard.operations.status import NodeStatus
+from gpuyard.state.records import PoolState, Release
 
 if TYPE_CHECKING:
     from mypy_boto3_fsx.type_defs import DataRepositoryTaskTypeDef

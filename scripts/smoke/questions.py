@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from gpuyard.cluster.status import NodeStatus
 from gpuyard.node.activity import DISK_MIB_PER_SECOND
-from gpuyard.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
+from gpuyard.operations.status import NodeStatus
+from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
 
 from .observations import Observations
 from .probe import FAILURE_STATUS

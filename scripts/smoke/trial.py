@@ -12,19 +12,19 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from gpuyard.aws.clients import Aws
+from gpuyard.aws.errors import describe_problem
 from gpuyard.cli.output import say
-from gpuyard.clock import Clock
-from gpuyard.cluster.aws import Aws
-from gpuyard.cluster.problems import describe_problem
-from gpuyard.cluster.records import CLUSTER, LustreState, PoolState, Release
-from gpuyard.cluster.status import ClusterStatus, cluster_status
 from gpuyard.cost.live import QUERIES, LivePrices
-from gpuyard.durations import HOUR, MINUTE
-from gpuyard.errors import OperationError
 from gpuyard.hardware.sagemaker import pytorch_image
 from gpuyard.jobs.status import all_jobs
+from gpuyard.operations.status import ClusterStatus, cluster_status
 from gpuyard.profile.model import DEFAULT_POOL
+from gpuyard.state.records import CLUSTER, LustreState, PoolState, Release
 from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import HOUR, MINUTE
+from gpuyard.util.errors import OperationError
 
 from . import probe
 from .commands import STEP_SECONDS, Outcome, gpuyard

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpuyard.errors import InputError
 from gpuyard.profile import ProfileError
 from gpuyard.profile.loader import load_with_warnings
+from gpuyard.util.errors import InputError
 from gpuyard_stacks import create_app
 from gpuyard_stacks.limits import oversized_stacks
 

@@ -8,9 +8,9 @@ from aws_cdk import App, CfnOutput, CfnResource, Fn, Stack
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_s3 as s3
 
-from gpuyard.names import BUCKET_OUTPUT, TEARDOWN_ROLE_OUTPUT, Names
 from gpuyard.profile import Network, Profile
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
+from gpuyard.util.names import BUCKET_OUTPUT, TEARDOWN_ROLE_OUTPUT, Names
 from gpuyard_constructs import CheckpointStore, ClusterNetwork, ClusterState, Dataset, NodeSecurityGroups
 from gpuyard_constructs.lustre import lustre_security_group
 from gpuyard_stacks.cluster_stack import ClusterStack

@@ -8,8 +8,8 @@ from aws_cdk import App, Environment, Stack, Tags
 from aws_cdk import aws_iam as iam
 
 from constructs import Construct
-from gpuyard.names import CLUSTER_TAG, Names, StackKind
 from gpuyard.profile import Profile
+from gpuyard.util.names import CLUSTER_TAG, Names, StackKind
 
 
 class ClusterStack(Stack):

@@ -7,8 +7,8 @@ import json
 from aws_cdk import Stack
 from aws_cdk import aws_cloudwatch as cloudwatch
 
-from gpuyard.names import GPU_METRICS, METRIC_NAMESPACE
 from gpuyard.profile import Profile
+from gpuyard.util.names import GPU_METRICS, METRIC_NAMESPACE
 
 _TITLES = ("GPU utilisation, %", "GPU memory used, MiB", "GPU temperature, Celsius", "GPU power, W")
 _WIDTH = 24 // len(GPU_METRICS)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from aws_cdk import App, CfnOutput, RemovalPolicy
 
-from gpuyard.cost.estimate import lustre_hourly_usd
-from gpuyard.names import FILE_SYSTEM_OUTPUT, MOUNT_NAME_OUTPUT
 from gpuyard.profile import Lustre, Profile
+from gpuyard.profile.prices import lustre_hourly_usd
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
+from gpuyard.util.names import FILE_SYSTEM_OUTPUT, MOUNT_NAME_OUTPUT
 from gpuyard_constructs import LustreStorage
 from gpuyard_constructs.lustre_guard import LustreGuard
 from gpuyard_stacks.base import FromBase

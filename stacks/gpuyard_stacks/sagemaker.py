@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from aws_cdk import App, CfnOutput
 
-from gpuyard.names import TRAINING_ROLE_OUTPUT
 from gpuyard.profile import Profile, SageMaker
+from gpuyard.util.names import TRAINING_ROLE_OUTPUT
 from gpuyard_constructs import TrainingRole
 from gpuyard_stacks.base import FromBase
 from gpuyard_stacks.cluster_stack import ClusterStack, existing_policies

@@ -6,8 +6,8 @@ from aws_cdk import App, CfnOutput
 
 from gpuyard import CLUSTER_REVISION
 from gpuyard.cost.bill import teardown_policy
-from gpuyard.names import REVISION_OUTPUT, TEARDOWN_ROLE_OUTPUT, Names
 from gpuyard.profile import Profile
+from gpuyard.util.names import REVISION_OUTPUT, TEARDOWN_ROLE_OUTPUT, Names
 from gpuyard_constructs import ClusterState
 from gpuyard_constructs.teardown import StackTeardown
 from gpuyard_stacks.cluster_stack import ClusterStack

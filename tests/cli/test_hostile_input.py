@@ -11,10 +11,10 @@ import pytest
 import typer
 
 from gpuyard.cli import app, following
-from gpuyard.clock import Clock, from_iso_time, iso_time, time_text
-from gpuyard.cluster.operator import Operator
-from gpuyard.cluster.records import NodeReport, PoolState
-from gpuyard.jobs.records import Failure, Job, Progress, Result
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.state.job_records import Failure, Job, Progress, Result
+from gpuyard.state.records import NodeReport, PoolState
+from gpuyard.util.clock import Clock, from_iso_time, iso_time, time_text
 from tests.support.accounts import without_schedule
 from tests.support.audit import audited_sandbox
 from tests.support.jobs import SMALL_TYPE, Yard, job_record
@@ -77,7 +77,7 @@ def yard(deployed, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", deployed.sandbox.endpoint)
     yield deployed
     # On a pool that is up, `run` would ask no question and wait for its job.
-    Operator(deployed.aws, "demo", Clock(), lambda text: None).park(["main"], at_once=True)
+    ClusterHandle(deployed.aws, "demo", Clock(), lambda text: None).park(["main"], at_once=True)
 
 
 def command_lines(name, required):
@@ -149,7 +149,7 @@ def test_only_the_output_module_prints():
         calls = (node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call))
         return any(ast.unparse(call.func) in ("print", "typer.echo", "sys.stdout.write") for call in calls)
 
-    assert [file.name for file in (ROOT / "src/gpuyard/cli").glob("*.py") if prints(file)] == ["output.py"]
+    assert [file.name for file in (ROOT / "src/gpuyard/cli").rglob("*.py") if prints(file)] == ["output.py"]
 
 
 def test_the_output_of_a_job_keeps_its_tabs_and_letters_and_loses_its_colours(capsys):
@@ -172,7 +172,7 @@ def test_what_an_earlier_release_stored_is_reported_and_acted_on(gpuyard, yard):
     table.put(Progress(job.id, phase="running", beat=now, reason=CODES, saving_problem=CODES))
     node = yard.cloud.groups()[0].instances[0].id
     table.put(NodeReport(node, "main", "ready", now + 25, CODES, [CODES], "idle", CODES))
-    Operator(yard.aws, "demo", Clock(), lambda text: None).one_pass()
+    ClusterHandle(yard.aws, "demo", Clock(), lambda text: None).one_pass()
     assert max(each.at for each in table.get(PoolState, "main").decision.upcoming) > 8e11
     assert "9999-12-31" in gpuyard("status", "demo")[1]
     assert json.loads(gpuyard("status", "demo", "--json")[1])["pools"][0]["next_action"]["at"].startswith("9999")

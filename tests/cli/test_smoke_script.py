@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.cluster.metrics import Load
-from gpuyard.cluster.records import PoolState, Release
-from gpuyard.cluster.status import NodeStatus
-from gpuyard.errors import InputError
+from gpuyard.aws.metrics import Load
+from gpuyard.operations.status import NodeStatus
+from gpuyard.state.records import PoolState, Release
+from gpuyard.util.errors import InputError
 from scripts.smoke import clean_up, main, probe
 from scripts.smoke.commands import Outcome
 from scripts.smoke.observations import Observations, Step

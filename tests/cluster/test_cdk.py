@@ -6,7 +6,7 @@ import pytest
 from gpuyard import CDK_CLI_VERSION
 from gpuyard.cli import account
 from gpuyard.cluster.cdk import deploy_assembly
-from gpuyard.errors import OperationError
+from gpuyard.util.errors import OperationError
 from tests.support.accounts import unique_name
 from tests.support.profiles import write_profile
 

@@ -5,14 +5,14 @@ import time
 
 import pytest
 
-from gpuyard.clock import Clock
+from gpuyard.aws.stacks import find_stack, find_stacks
 from gpuyard.cluster.deleted_resources import deleted_resources, is_deleted
 from gpuyard.cluster.parts import Parts
 from gpuyard.cluster.stack_deletion import delete_stack
-from gpuyard.cluster.stacks import find_stack, find_stacks
-from gpuyard.errors import OperationError
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
 from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
 from tests.support.accounts import answer_with, create_change_set, deploy_template, fault, settled, unique_name
 from tests.support.profiles import LUSTRE, make_profile
 

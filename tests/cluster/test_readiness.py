@@ -7,14 +7,14 @@ import botocore.session
 import pytest
 
 from gpuyard import CLUSTER_REVISION
-from gpuyard.cluster.damage import stack_problems
+from gpuyard.aws.stacks import Stack
 from gpuyard.cluster.parts import TeardownFault
 from gpuyard.cluster.readiness import Build, Readiness, Wait
-from gpuyard.cluster.records import CLUSTER, LustreState
-from gpuyard.cluster.stacks import Stack
-from gpuyard.errors import OperationError
-from gpuyard.names import REVISION_OUTPUT, STACK_KINDS, Names
-from gpuyard.teardown.cloud import Link, Task
+from gpuyard.operations.damage import stack_problems
+from gpuyard.state.records import CLUSTER, LustreState
+from gpuyard.teardown.cloud import Association, Task
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import REVISION_OUTPUT, STACK_KINDS, Names
 
 ALL_STATUSES = botocore.session.get_session().get_service_model("cloudformation").shape_for("StackStatus").enum
 USABLE = [
@@ -161,7 +161,7 @@ def test_a_lambda_with_an_earlier_profiles_limits_is_updated_first():
 def test_the_first_releases_lambda_is_updated_before_a_failed_import_is_repeated():
     cloud = cloud_with()
     cloud.stacks["teardown"].outputs.clear()
-    cloud.links = lambda file_system_id: [Link("dra-1", "data", "AVAILABLE", [], [])]
+    cloud.links = lambda file_system_id: [Association("dra-1", "data", "AVAILABLE", [], [])]
     cloud.tasks = lambda file_system_id: [Task("task-1", True, "FAILED", 0)]
     assert next_step(cloud) == Build(("teardown",))
 

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from gpuyard.cost.advice import Task, advise, gpu_hours
-from gpuyard.cost.prices import price
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.performance import GPUS, efa_gbps
+from gpuyard.hardware.prices import price
 from gpuyard.profile import load_profile
-from gpuyard.quantities import parse_quantity
+from gpuyard.util.quantities import parse_quantity
 from tests.support.commands import run
 from tests.support.profiles import ROOT
 

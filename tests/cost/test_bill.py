@@ -7,14 +7,14 @@ from decimal import Decimal
 
 import pytest
 
-from gpuyard.cli.cost_reports import totals_text
-from gpuyard.cluster.records import Spend
+from gpuyard.cli.reports.cost import totals_text
 from gpuyard.cost.assumptions import Assumptions
 from gpuyard.cost.bill import FREE, PRICED, bill_of, teardown_policy
 from gpuyard.cost.compare import best_interval, compare, stretch
-from gpuyard.cost.estimate import pool_settings
-from gpuyard.cost.prices import price
+from gpuyard.cost.pool_settings import pool_settings
 from gpuyard.hardware.catalog import catalog
+from gpuyard.hardware.prices import price
+from gpuyard.state.records import Spend
 from tests.support.commands import run
 from tests.support.profiles import RESERVATION, SAMPLES, make_profile, pool, write_profile
 from tests.support.simulation import World

@@ -8,7 +8,7 @@ import pytest
 
 from gpuyard.cli import costing
 from gpuyard.cost.live import ActualMonth, LivePrices, actual_cost
-from gpuyard.cost.prices import Price
+from gpuyard.hardware.prices import Price
 from tests.support.accounts import answer_with
 from tests.support.profiles import ROOT, write_profile
 from tests.support.service_model import input_shape, violations

@@ -7,12 +7,12 @@ from datetime import date
 
 import pytest
 
-from gpuyard.cli.cost_page import cost_page
-from gpuyard.cli.cost_reports import CostReport
+from gpuyard.cli.reports.cost import CostReport
+from gpuyard.cli.reports.cost_page import cost_page
 from gpuyard.cost.assumptions import Assumptions
 from gpuyard.cost.bill import bill_of
 from gpuyard.cost.compare import compare
-from gpuyard.cost.prices import price
+from gpuyard.hardware.prices import price
 from tests.support.commands import run
 from tests.support.profiles import RESERVATION, ROOT, SAMPLES, make_profile, write_profile
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.cluster.records import NodeReport
 from gpuyard.node.config import JOB_UID, JOB_USER, LOCAL_DISKS
+from gpuyard.state.records import NodeReport
 from gpuyard.teardown.cloud import Cloud
 from tests.guest.machine import Guest, built_image
 from tests.support.audit import audited_sandbox

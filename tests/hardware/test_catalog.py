@@ -58,7 +58,7 @@ def test_p6_b300_has_no_efa_on_its_first_card():
 
 
 def test_every_price_has_its_date_and_source():
-    with (ROOT / "src/gpuyard/cost/prices.csv").open() as file:
+    with (ROOT / "src/gpuyard/hardware/prices.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert all(float(row["usd"]) > 0 and row["as_of"] and row["source"] for row in rows)
     assert {row["item"] for row in rows if row["service"] == "ec2"} == set(catalog().types)

@@ -4,10 +4,10 @@ import tarfile
 
 import pytest
 
-from gpuyard.errors import InputError
 from gpuyard.jobs.network_check import judge
 from gpuyard.jobs.package import pack, read_folder
 from gpuyard.jobs.request import read_request
+from gpuyard.util.errors import InputError
 
 ARN = "arn:aws:secretsmanager:us-east-1:123456789012:secret:hf-AbCdEf"
 

@@ -8,15 +8,15 @@ import time
 
 import pytest
 
-from gpuyard.clock import Clock
-from gpuyard.cluster import codec
-from gpuyard.cluster.records import NodeReport
-from gpuyard.cluster.state import StateTable
-from gpuyard.names import Names
 from gpuyard.node.config import LustreMount, NodeConfig, S3Object
 from gpuyard.node.user_data import render_user_data
 from gpuyard.sandbox.machine import Machine
 from gpuyard.sandbox.settings import ROLE_VARIABLE
+from gpuyard.state.records import NodeReport
+from gpuyard.state.table import StateTable
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock
+from gpuyard.util.names import Names
 from gpuyard_constructs._bundles import bundle
 from tests.support.accounts import make_table, unique_name, zipped
 from tests.support.commands import eventually

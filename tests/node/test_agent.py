@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from gpuyard.cluster.records import PoolNotice, StopRequest
-from gpuyard.names import GPU_METRICS
+from gpuyard.state.records import PoolNotice, StopRequest
+from gpuyard.util.names import GPU_METRICS
 from tests.support.accounts import make_table
 from tests.support.commands import eventually
 from tests.support.templates import sample

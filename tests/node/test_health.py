@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.records import PoolNotice
 from gpuyard.node.agent import Agent
 from gpuyard.node.config import NodeConfig, S3Object
 from gpuyard.node.health import Health
 from gpuyard.node.job.processes import Container, docker_command
 from gpuyard.node.system import HungError, System
+from gpuyard.state.records import PoolNotice
+from gpuyard.util.clock import Clock
 from tests.support.accounts import make_table, unique_name
 
 CONFIG = NodeConfig("demo", "main", "us-east-1", "table", "logs", S3Object("b", "k"), 8, 32, "lustre")

@@ -4,10 +4,10 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
-from gpuyard.errors import OperationError
 from gpuyard.profile import load_profile
 from gpuyard.profile.schema import profile_schema
 from gpuyard.profile.stored import StoredProfile, encode_sections
+from gpuyard.util.errors import OperationError
 from tests.support.profiles import SAMPLES, make_profile, profile_data, write_profile
 
 

@@ -3,11 +3,11 @@
 This runs under the release, and the tests use the golden file that it makes.
 """
 
-from gpuyard.cluster import records as cluster
-from gpuyard.jobs import records as jobs
-from gpuyard.jobs.sagemaker.records import PastTrainingJob, TrainingJob
 from gpuyard.profile import Profile
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
+from tests.released.modules import job_records as jobs
+from tests.released.modules import records as cluster
+from tests.released.modules import sagemaker_records
 from tests.released.stored import item_of
 
 NAME = "pinned"
@@ -65,8 +65,10 @@ def _job_records():
             *("done.cccccc", "done.cccccc", "train", spec("done"), 2, 600, NOW - 8500),
             result=jobs.Result("succeeded", "every rank ended with status 0", NOW - 8200, 1),
         ),
-        training(TrainingJob, "tuned", NOW - 6000, result=failed(NOW - 2000, 7), is_warm=True, **billed),
-        training(PastTrainingJob, "older", NOW - 20_000, result=failed(NOW - 15_000, 1), **billed),
+        training(
+            sagemaker_records.TrainingJob, "tuned", NOW - 6000, result=failed(NOW - 2000, 7), is_warm=True, **billed
+        ),
+        training(sagemaker_records.PastTrainingJob, "older", NOW - 20_000, result=failed(NOW - 15_000, 1), **billed),
     ]
 
 

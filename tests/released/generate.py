@@ -17,13 +17,13 @@ from tests.released.release import GOLDEN, ROOT, install_release
 
 
 def _reports(example):
-    from gpuyard.cluster.aws import Aws
     from gpuyard.sandbox.launcher import Sandbox
     from gpuyard.sandbox.settings import Settings
+    from tests.released.modules import aws_clients
     from tests.released.reports import all_reports
 
     with Sandbox(Settings(max_nodes=0)) as sandbox, mock.patch.dict(os.environ, sandbox.environment, clear=True):
-        text = json.dumps(all_reports(Aws("us-east-1"), example))
+        text = json.dumps(all_reports(aws_clients.Aws("us-east-1"), example))
     # The sandbox draws its image ids at random.
     return json.loads(re.sub(r"ami-\w{17}", "ami-0123456789abcdef0", text))
 

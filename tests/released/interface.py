@@ -9,10 +9,10 @@ import typer
 from pydantic import BaseModel
 
 from gpuyard.cli.app import build_app
-from gpuyard.jobs import contract
 from gpuyard.profile.rules import POOL_RULES, PROFILE_RULES
 from gpuyard.profile.schema import profile_schema
 from gpuyard.profile.section import Section
+from tests.released.modules import contract
 from tests.released.type_schemas import describe
 
 PUBLIC_MODULES = ("gpuyard.profile", "gpuyard_constructs", "gpuyard_stacks")

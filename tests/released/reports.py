@@ -13,23 +13,21 @@ from botocore.exceptions import ClientError
 from typer.testing import CliRunner
 
 from gpuyard.cli.app import build_app
-from gpuyard.cluster.check import Check
-from gpuyard.cluster.status import ClusterStatus
-from gpuyard.cluster.sweep import Sweep
 from gpuyard.cost.advice import Choice, Task
 from gpuyard.cost.compare import Comparison
 from gpuyard.cost.live import ActualMonth
 from gpuyard.jobs import network_check
 from gpuyard.jobs.status import JobStatus
+from tests.released.modules import preflight_result, status, sweep
 from tests.released.type_schemas import describe, leaves
 
 # The classes whose fields are printed as they are, by the command and the place in its report.
 REPORT_CLASSES = {
-    "status": ClusterStatus,
+    "status": status.ClusterStatus,
     "jobs.jobs[]": JobStatus,
-    "sweep": Sweep,
+    "sweep": sweep.Sweep,
     "check": network_check.NetworkCheck,
-    "preflight.checks[]": Check,
+    "preflight.checks[]": preflight_result.Check,
     "advise.task": Task,
     "advise.choices[]": Choice,
     "cost.compare": Comparison,

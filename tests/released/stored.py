@@ -8,12 +8,11 @@ import types
 import typing
 from pathlib import Path
 
-from gpuyard.cluster import codec
-from gpuyard.cluster.state import StateTable
 from gpuyard.node.config import LustreMount, NodeConfig
 from gpuyard.profile import Profile
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
 from gpuyard.teardown.policy import Policy
+from tests.released.modules import codec, table
 from tests.released.type_schemas import default_of, describe, field_types, record_kinds
 
 # JSON that is stored outside the table: in the teardown Lambda's environment, in SSM and in the nodes' user data.
@@ -90,7 +89,7 @@ def item_of(record, **options):
     """The DynamoDB item that the state table writes for a record."""
     sent = []
     dynamodb = types.SimpleNamespace(put_item=lambda **request: sent.append(request["Item"]))
-    StateTable(types.SimpleNamespace(dynamodb=dynamodb), "table").put(record, **options)
+    table.StateTable(types.SimpleNamespace(dynamodb=dynamodb), "table").put(record, **options)
     return sent[0]
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gpuyard.cluster.aws import Aws
+from gpuyard.aws.clients import Aws
 from tests.released.interface import commands
 from tests.released.release import golden
 from tests.released.reports import all_reports, report_types

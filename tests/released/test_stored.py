@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-from gpuyard.cluster import codec
-from gpuyard.cluster.state import Records, StateTable
 from gpuyard.profile.stored import METADATA_KEY, StoredProfile, encode_sections
+from gpuyard.state.table import Records, StateTable
+from gpuyard.util import codec
 from tests.released.comparing import differences
 from tests.released.release import golden
 from tests.released.stored import DOCUMENTS, EXPIRES_AT, SETUP_SCRIPT, item_of

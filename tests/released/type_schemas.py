@@ -7,15 +7,15 @@ import types
 import typing
 
 import gpuyard
-from gpuyard.cluster.records import Record
+from tests.released.modules import records
 
 
 def record_kinds():
     """Every subclass of `Record` in the package, by the partition and the kind under which it is stored."""
     for module in pkgutil.walk_packages(gpuyard.__path__, "gpuyard."):
-        if not module.name.startswith(("gpuyard.sandbox", "gpuyard.__main__", "gpuyard.jobs.allreduce")):
+        if not module.name.startswith("gpuyard.sandbox") and not module.name.endswith((".__main__", ".allreduce")):
             importlib.import_module(module.name)
-    kinds, unvisited = {}, Record.__subclasses__()
+    kinds, unvisited = {}, records.Record.__subclasses__()
     while unvisited:
         kind = unvisited.pop()
         unvisited += kind.__subclasses__()

@@ -5,10 +5,10 @@ import time
 import pytest
 from botocore.exceptions import ClientError
 
-from gpuyard.cluster.records import CLUSTER, TeardownHeartbeat
-from gpuyard.durations import HOUR
-from gpuyard.jobs.records import Progress
 from gpuyard.jobs.status import all_jobs
+from gpuyard.state.job_records import Progress
+from gpuyard.state.records import CLUSTER, TeardownHeartbeat
+from gpuyard.util.durations import HOUR
 from tests.support.commands import eventually
 from tests.support.damage import PATIENT
 

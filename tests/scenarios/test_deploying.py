@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuyard.cluster.groups import find_groups
+from gpuyard.aws.groups import find_groups
 from tests.support.audit import audited_sandbox
 from tests.support.commands import User, eventually, run
 from tests.support.profiles import LUSTRE, ROOT, write_profile

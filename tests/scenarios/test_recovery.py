@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from gpuyard.cluster.records import PoolState
+from gpuyard.state.records import PoolState
 from tests.support.commands import eventually
 from tests.support.jobs import EXAMPLE, TRAINING, Yard, final_weights, patiently, undisturbed_weights
 from tests.support.profiles import LUSTRE

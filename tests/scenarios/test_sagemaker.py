@@ -6,7 +6,7 @@ import re
 import boto3
 import pytest
 
-from gpuyard.cluster.stacks import find_stacks
+from gpuyard.aws.stacks import find_stacks
 from tests.support.accounts import deploy_assembly
 from tests.support.audit import audited_calls, audited_sandbox
 from tests.support.commands import User, eventually

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.cluster.groups import find_groups
-from gpuyard.cluster.stacks import find_stacks
+from gpuyard.aws.groups import find_groups
+from gpuyard.aws.stacks import find_stacks
 from gpuyard.cost.bill import bill_of
 from tests.support.accounts import deploy_assembly, without_schedule
 from tests.support.audit import audited_calls, audited_sandbox

@@ -6,10 +6,10 @@ import zipfile
 
 import pytest
 
-from gpuyard.cluster.records import CLUSTER, Spend
-from gpuyard.cluster.stacks import template_of
-from gpuyard.names import BUCKET_OUTPUT
+from gpuyard.aws.stacks import template_of
+from gpuyard.state.records import CLUSTER, Spend
 from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.names import BUCKET_OUTPUT
 from tests.released.release import install_release
 from tests.support.audit import audited_sandbox
 from tests.support.commands import User, eventually, run

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from gpuyard.cluster.cdk import synthesize
-from gpuyard.errors import InputError
 from gpuyard.profile import ProfileError, load_profile
 from gpuyard.profile.rules.sizes import least_compute_template_bytes
 from gpuyard.profile.setup_script import MAX_SCRIPT_BYTES
+from gpuyard.util.errors import InputError
 from gpuyard_stacks.limits import oversized_stacks
 from tests.support.profiles import LUSTRE, make_profile, pool, write_profile
 from tests.support.templates import assemble, flat

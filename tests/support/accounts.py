@@ -9,7 +9,7 @@ from pathlib import Path
 
 from botocore.awsrequest import AWSResponse
 
-from gpuyard.names import STACK_KINDS
+from gpuyard.util.names import STACK_KINDS
 from tests.support.commands import eventually
 
 

@@ -6,8 +6,8 @@ import time
 
 import boto3
 
-from gpuyard.cluster.aws import Aws
-from gpuyard.cluster.status import cluster_status
+from gpuyard.aws.clients import Aws
+from gpuyard.operations.status import cluster_status
 from tests.support.profiles import ROOT
 
 

@@ -17,13 +17,13 @@ from unittest import mock
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
+from gpuyard.aws.stacks import find_stack, find_stacks, resources_of
 from gpuyard.cli import app
-from gpuyard.cluster.records import CLUSTER, TeardownHeartbeat
-from gpuyard.cluster.stacks import find_stack, find_stacks, resources_of
-from gpuyard.errors import OperationError
-from gpuyard.names import STACK_KINDS
 from gpuyard.profile import load_profile
+from gpuyard.state.records import CLUSTER, TeardownHeartbeat
 from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import STACK_KINDS
 from tests.support.accounts import create_change_set, deploy_assembly, settled, unique_name
 from tests.support.commands import aws_in, eventually
 from tests.support.profiles import LUSTRE, write_profile
@@ -80,7 +80,7 @@ class Site:
         for variable in ("AWS_ENDPOINT_URL", "GPUYARD_CLOCK"):
             monkeypatch.setenv(variable, sandbox.environment[variable])
         # Making the clients anew would take longer than most commands do.
-        monkeypatch.setattr("gpuyard.cluster.aws.Aws", lambda region: self.aws)
+        monkeypatch.setattr("gpuyard.aws.clients.Aws", lambda region: self.aws)
         monkeypatch.setattr("gpuyard.cli.account.find_cli", lambda assembly: ["cdk"])
         for module in ("cli.account", "cluster.operator"):
             monkeypatch.setattr(f"gpuyard.{module}.synthesize", self._synthesize)

@@ -1,11 +1,11 @@
 import time
 
-from gpuyard.clock import Clock
-from gpuyard.node.job.mirror import Asides, Mirror
-from gpuyard.node.job.mirror_saver import MirrorSaver, MirrorTerms
-from gpuyard.node.job.upload import stamp_of
+from gpuyard.node.checkpoints.mirror import Asides, Mirror
+from gpuyard.node.checkpoints.mirror_saver import MirrorSaver, MirrorTerms
+from gpuyard.node.checkpoints.upload import stamp_of
 from gpuyard.node.sensors import SAVING_FOLDER
 from gpuyard.node.system import System
+from gpuyard.util.clock import Clock
 from tests.support.commands import eventually
 
 

@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 
-from gpuyard.jobs.records import Job, JobSpec, Storage
 from gpuyard.jobs.status import all_jobs
 from gpuyard.node.system import ROOT_VARIABLE
 from gpuyard.sandbox.kill import marked
+from gpuyard.state.job_records import Job, JobSpec, Storage
 from gpuyard.teardown.cloud import Cloud
 from tests.support.accounts import deploy_assembly
 from tests.support.commands import User, eventually, hearing_signals, run

@@ -1,4 +1,4 @@
-from gpuyard.cluster.preflight import Preflight
+from gpuyard.operations.preflight.checks import Preflight
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
 from tests.support.accounts import deploy_template, unique_name
 from tests.support.profiles import make_profile

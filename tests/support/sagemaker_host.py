@@ -4,8 +4,7 @@ import json
 import shutil
 import tarfile
 
-from gpuyard.jobs import launcher
-from gpuyard.jobs.sagemaker import container
+from gpuyard.runtime import container, launcher
 from gpuyard.sandbox.machine import LOOPBACK
 
 

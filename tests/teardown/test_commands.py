@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 from gpuyard.cluster.parts import TeardownFault
-from gpuyard.cluster.records import CLUSTER, Operation, PoolState, Release
-from gpuyard.errors import OperationError
-from gpuyard.jobs.records import Job
+from gpuyard.state.job_records import Job
+from gpuyard.state.records import CLUSTER, Operation, PoolState, Release
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.errors import OperationError
 from tests.support.simulation import EVENTS, World
 from tests.support.simulation.people import Person
 from tests.support.simulation.world import Crash

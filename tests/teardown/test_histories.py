@@ -5,14 +5,15 @@ import itertools
 
 import pytest
 
-from gpuyard.cluster import metrics
-from gpuyard.cluster.lease import Lease
+from gpuyard.aws import metrics
 from gpuyard.cluster.readiness import Build, Readiness
-from gpuyard.cluster.records import PoolState, Release
-from gpuyard.errors import OperationError
-from gpuyard.jobs.records import Job
-from gpuyard.teardown import decide, imports, notify, proof, release, run
+from gpuyard.state.job_records import Job
+from gpuyard.state.lease import Lease
+from gpuyard.state.records import PoolState, Release
+from gpuyard.teardown import decide, imports, notify, proof, release
+from gpuyard.teardown import reconciler as run
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.errors import OperationError
 from tests.support.simulation import EVENTS, World
 from tests.support.simulation.cloud import SimulatedCloud
 from tests.support.simulation.histories import live

@@ -1,9 +1,9 @@
 import pytest
 
-from gpuyard.cluster.records import LustreState, Release
-from gpuyard.errors import OperationError
-from gpuyard.teardown.guard_resource import require_proof
+from gpuyard.lambdas.lustre_guard import require_proof
+from gpuyard.state.records import LustreState, Release
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.errors import OperationError
 from tests.support.simulation import DAMAGED, EVENTS, MONDAY, World
 
 

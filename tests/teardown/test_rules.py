@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from gpuyard.cluster.records import NodeReport, PoolNotice, PoolState, Release, Spend
-from gpuyard.cluster.reservations import Block
-from gpuyard.errors import OperationError
+from gpuyard.aws.reservations import Reservation
+from gpuyard.state.records import NodeReport, PoolNotice, PoolState, Release, Spend
 from gpuyard.teardown.policy import Policy, WarmHours
+from gpuyard.util.errors import OperationError
 from tests.support.simulation import DAMAGED, MONDAY, World
 from tests.support.simulation.cloud import SimulatedCloud
 
@@ -196,7 +196,9 @@ def test_a_prepaid_pool_only_alerts_when_idle_or_over_the_cap():
 
 def test_a_block_wakes_its_pool_and_is_left_before_ec2_reclaims_it():
     world = cluster(release_after=300)
-    pool = world.add_pool(purchase="capacity-block", block=Block("", MONDAY + 3600, MONDAY + 4 * 3600), working=True)
+    pool = world.add_pool(
+        purchase="capacity-block", block=Reservation("", MONDAY + 3600, MONDAY + 4 * 3600), working=True
+    )
     world.add_lustre()
     world.minutes(59)
     assert (pool.desired, set(world.stacks)) == (0, {"compute", "lustre"})
@@ -209,7 +211,7 @@ def test_a_block_wakes_its_pool_and_is_left_before_ec2_reclaims_it():
 
 def test_a_pool_parked_by_hand_is_not_woken_by_its_block():
     world = cluster()
-    pool = world.add_pool(purchase="capacity-block", block=Block("", MONDAY + 600, MONDAY + 86400))
+    pool = world.add_pool(purchase="capacity-block", block=Reservation("", MONDAY + 600, MONDAY + 86400))
     world.ask("park", ["main"])
     world.minutes(30)
     assert pool.desired == 0
@@ -339,11 +341,11 @@ def test_a_node_that_outlasts_its_parking_is_reported_and_ends_a_release():
 def test_a_block_that_will_never_begin_holds_up_no_release():
     class Unpaid(SimulatedCloud):
         def block(self, name):
-            return Block("payment-failed", MONDAY + 3600, MONDAY + 86400)
+            return Reservation("payment-failed", MONDAY + 3600, MONDAY + 86400)
 
     world = cluster(release_after=3600)
     world.cloud = Unpaid(world)
-    world.add_pool(purchase="capacity-block", block=Block("", MONDAY + 3600, MONDAY + 86400))
+    world.add_pool(purchase="capacity-block", block=Reservation("", MONDAY + 3600, MONDAY + 86400))
     world.add_lustre()
     world.minutes(90)
     assert all(words in world.published[0][1] for words in ("payment-failed", "next block's id"))

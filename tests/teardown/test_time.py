@@ -2,10 +2,10 @@ from datetime import datetime
 
 import pytest
 
-from gpuyard.cluster.records import Spend
-from gpuyard.durations import duration_text, parse_duration
 from gpuyard.profile import KeepWarm
+from gpuyard.state.records import Spend
 from gpuyard.teardown.spend import accrue, cap_time
+from gpuyard.util.durations import duration_text, parse_duration
 
 
 def utc(text):

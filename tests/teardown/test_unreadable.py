@@ -5,10 +5,10 @@ import itertools
 
 import pytest
 
-from gpuyard.cluster import metrics
-from gpuyard.cluster.records import PoolState
-from gpuyard.errors import OperationError
+from gpuyard.aws import metrics
+from gpuyard.state.records import PoolState
 from gpuyard.teardown.policy import Policy, WarmHours
+from gpuyard.util.errors import OperationError
 from tests.support.accounts import answer_with
 from tests.support.jobs import job_record
 from tests.support.simulation import DAMAGED, MONDAY, World

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from gpuyard.cluster import codec
+from gpuyard.util import codec
 
 
 @dataclass(frozen=True)

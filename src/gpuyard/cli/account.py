@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.cli import reports
 from gpuyard.cli.arguments import (
     AsJson,
     Cluster,
@@ -22,16 +21,17 @@ from gpuyard.cli.arguments import (
     read_profile,
 )
 from gpuyard.cli.output import confirm, print_json, say, show
-from gpuyard.clock import Clock
+from gpuyard.cli.reports import cluster as reports
 from gpuyard.cluster.cdk import find_cli, synthesize
-from gpuyard.errors import OperationError
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
 
 _WATCH_SECONDS = 15
 
 
 def preflight(file: ProfileFile, as_json: AsJson = False) -> None:
     """Check the account: bootstrap, network, reservations, buckets, datasets, keys, image, quotas and billing."""
-    from gpuyard.cluster.preflight import Preflight, require_account
+    from gpuyard.operations.preflight.checks import Preflight, require_account
 
     profile = read_profile(file)
     aws = connect(profile.region)
@@ -51,10 +51,10 @@ def deploy(
     skip_preflight: Annotated[bool, typer.Option("--skip-preflight", help="Leave out the account's checks.")] = False,
 ) -> None:
     """Check the account, show the price, refuse unsafe edits, and deploy with the CDK CLI."""
-    from gpuyard.cluster.deploy import carry_out, plan_deploy, subscriptions
-    from gpuyard.cluster.operator import Operator, holds_a_cluster
-    from gpuyard.cluster.preflight import Preflight, require_account
-    from gpuyard.cluster.stacks import find_stack
+    from gpuyard.aws.stacks import find_stack
+    from gpuyard.cluster.handle import ClusterHandle, holds_a_cluster
+    from gpuyard.operations.deploy import carry_out, plan_deploy, subscriptions
+    from gpuyard.operations.preflight.checks import Preflight, require_account
     from gpuyard.teardown.cloud import Cloud
 
     profile = read_profile(file)
@@ -62,7 +62,7 @@ def deploy(
     account = require_account(aws, profile)
     clock = Clock.from_environment()
     if holds_a_cluster(find_stack(aws, profile.name, "base")):
-        operator = Operator(aws, profile.name, clock, say)
+        operator = ClusterHandle(aws, profile.name, clock, say)
         operator.restore_state()
         operator.warn_of_deleted_resources()
     plan = plan_deploy(aws, profile)
@@ -93,7 +93,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Go on showing it; with --json, one line each time.")] = False,
 ) -> None:
     """Show the nodes and their activity, the spend, teardown's last decision and what is due next."""
-    from gpuyard.cluster.status import cluster_status
+    from gpuyard.operations.status import cluster_status
 
     aws, name = find_cluster(cluster, region)
     clock = Clock.from_environment()

@@ -11,16 +11,16 @@ from typing import Annotated, Literal
 import typer
 
 from gpuyard.cli.arguments import AsJson, checked_hours, checked_quantity, checked_region
-from gpuyard.cli.cost_reports import Row, date_text, dollars
 from gpuyard.cli.offline import write_starter
 from gpuyard.cli.output import print_json, show, table
+from gpuyard.cli.reports.cost import Row, date_text, dollars
 from gpuyard.cost import advice
 from gpuyard.cost.advice import FORMULAS, Choice, Task
-from gpuyard.durations import HOUR, duration_text
-from gpuyard.errors import InputError, OperationError
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.purchase import MAX_NODES
-from gpuyard.quantities import quantity_text
+from gpuyard.util.durations import HOUR, duration_text
+from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.quantities import quantity_text
 
 
 def _advice_text(task: Task, choices: Sequence[Choice]) -> str:

@@ -10,7 +10,7 @@ import typer
 
 from gpuyard import __version__
 from gpuyard.cli.output import prepare_streams, say, show
-from gpuyard.errors import OperationError
+from gpuyard.util.errors import OperationError
 
 _PANELS = {
     "Offline": ("offline", "costing", "advising", "sandbox"),
@@ -62,7 +62,7 @@ def run() -> None:
         sys.exit(error.exit_status)
     except Exception as error:
         # Imported late, like all of boto3, which would double the time that the offline commands take.
-        from gpuyard.cluster.problems import describe_problem, is_from_aws
+        from gpuyard.aws.errors import describe_problem, is_from_aws
 
         if not is_from_aws(error):
             raise

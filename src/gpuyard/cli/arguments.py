@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuyard.cli.output import say
-from gpuyard.clock import Clock
-from gpuyard.durations import HOUR, TEN_YEARS, parse_duration
-from gpuyard.errors import InputError
-from gpuyard.names import NAME_PATTERN
 from gpuyard.profile import Profile, aws_values
 from gpuyard.profile.loader import load_identity, load_with_warnings
 from gpuyard.profile.values import BadValueError
-from gpuyard.quantities import parse_quantity, quantity_text
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import HOUR, TEN_YEARS, parse_duration
+from gpuyard.util.errors import InputError
+from gpuyard.util.names import NAME_PATTERN
+from gpuyard.util.quantities import parse_quantity, quantity_text
 
 if TYPE_CHECKING:
-    from gpuyard.cluster.aws import Aws
-    from gpuyard.cluster.operator import Operator
+    from gpuyard.aws.clients import Aws
+    from gpuyard.cluster.handle import ClusterHandle
 
 ProfileFile = Annotated[Path, typer.Argument(metavar="PROFILE", help="A YAML or JSON profile.")]
 Cluster = Annotated[str, typer.Argument(metavar="CLUSTER", help="A profile's path, or a deployed cluster's name.")]
@@ -67,7 +67,7 @@ def checked_quantity(option: str, text: str, low: float, high: float, example: s
 
 
 def connect(region: str | None) -> Aws:
-    from gpuyard.cluster.aws import Aws
+    from gpuyard.aws.clients import Aws
 
     # The AWS CLI and CDK obey AWS_REGION, which boto3 does not read.
     aws = Aws(checked_region(region) if region else os.environ.get("AWS_REGION"))
@@ -81,7 +81,7 @@ def profile_file(cluster: str) -> Path | None:
 
 
 def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
-    from gpuyard.cluster.preflight import require_account
+    from gpuyard.operations.preflight.checks import require_account
 
     if (file := profile_file(cluster)) is None:
         return connect(region), cluster
@@ -94,7 +94,7 @@ def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
     return aws, profile.name
 
 
-def find_operator(cluster: str, region: str | None) -> Operator:
-    from gpuyard.cluster.operator import Operator
+def find_operator(cluster: str, region: str | None) -> ClusterHandle:
+    from gpuyard.cluster.handle import ClusterHandle
 
-    return Operator(*find_cluster(cluster, region), Clock.from_environment(), say)
+    return ClusterHandle(*find_cluster(cluster, region), Clock.from_environment(), say)

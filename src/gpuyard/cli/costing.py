@@ -11,17 +11,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpuyard.cli import cost_reports
 from gpuyard.cli.arguments import AsJson, ProfileFile, checked_hours, checked_quantity, connect, read_profile
-from gpuyard.cli.cost_page import cost_page
 from gpuyard.cli.output import print_json, say, show
+from gpuyard.cli.reports import cost as cost_reports
+from gpuyard.cli.reports.cost_page import cost_page
 from gpuyard.cost.assumptions import Assumptions
 from gpuyard.cost.bill import Bill, bill_of
 from gpuyard.cost.compare import Comparison, compare
-from gpuyard.cost.prices import Lookup, Price, price
-from gpuyard.errors import InputError, OperationError
+from gpuyard.hardware.prices import Lookup, Price, price
 from gpuyard.profile import Pool, Profile, SageMaker, load_profile
-from gpuyard.wording import listing
+from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.wording import listing
 
 _COMPARED_HOURS = 7 * 24
 
@@ -40,8 +40,8 @@ def _compare(profile: Profile, name: str | None, hours: float, assumed: Assumpti
 
 
 def _show_actual(profile: Profile, *, as_json: bool) -> None:
-    from gpuyard.cluster.preflight import require_account
     from gpuyard.cost.live import actual_cost
+    from gpuyard.operations.preflight.checks import require_account
 
     require_account(aws := connect(profile.region), profile)
     months = list(actual_cost(aws, profile.name, _today()))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 
+from gpuyard.aws.clients import error_code
 from gpuyard.cli.output import say, show_job_line
-from gpuyard.cluster.aws import error_code
 from gpuyard.jobs.logs import LogReader
 from gpuyard.jobs.status import JobStatus
 

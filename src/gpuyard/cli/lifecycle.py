@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuyard.cli import reports
 from gpuyard.cli.arguments import (
     AsJson,
     Cluster,
@@ -21,14 +20,15 @@ from gpuyard.cli.arguments import (
     read_profile,
 )
 from gpuyard.cli.output import confirm, print_json, say, show
-from gpuyard.clock import Clock, time_text
-from gpuyard.durations import DAY, duration_text, parse_duration
-from gpuyard.errors import DeclinedError, InputError, OperationError, OvertakenError
-from gpuyard.names import BUCKET_OUTPUT
-from gpuyard.wording import listing
+from gpuyard.cli.reports import cluster as reports
+from gpuyard.util.clock import Clock, time_text
+from gpuyard.util.durations import DAY, duration_text, parse_duration
+from gpuyard.util.errors import DeclinedError, InputError, OperationError, OvertakenError
+from gpuyard.util.names import BUCKET_OUTPUT
+from gpuyard.util.wording import listing
 
 if TYPE_CHECKING:
-    from gpuyard.cluster.operator import Operator
+    from gpuyard.cluster.handle import ClusterHandle
 
 _LONGEST_HOLD = 30 * DAY
 
@@ -84,9 +84,9 @@ def park(cluster: Cluster, pool: OnlyPool = None, now: AtOnce = False, region: R
     """Take pools to zero nodes, once they have saved their work. Lustre stays. --now needs only Auto Scaling."""
     from botocore.exceptions import BotoCoreError, ClientError
 
-    from gpuyard.cluster.emergency_park import chosen_groups, park_groups
-    from gpuyard.cluster.operator import Operator
-    from gpuyard.cluster.problems import describe_problem
+    from gpuyard.aws.errors import describe_problem
+    from gpuyard.cluster.handle import ClusterHandle
+    from gpuyard.operations.park import chosen_groups, park_groups
 
     aws, name = find_cluster(cluster, region)
     grace, agreed = "at once", yes
@@ -99,7 +99,7 @@ def park(cluster: Cluster, pool: OnlyPool = None, now: AtOnce = False, region: R
         agreed = True
 
     try:
-        operator = Operator(aws, name, Clock.from_environment(), say)
+        operator = ClusterHandle(aws, name, Clock.from_environment(), say)
         names = operator.pools(pool)
         jobs = [each.job for each in operator.cloud.live_jobs(operator.cloud.control()) if each.job.pool in names]
         for job in jobs:
@@ -162,7 +162,7 @@ def _say_what_lustre_loses(waive: bool) -> None:
     say(f"{loss}. {LOST_WITH_LUSTRE}")
 
 
-def _refuse_under_a_job(operator: Operator) -> None:
+def _refuse_under_a_job(operator: ClusterHandle) -> None:
     """Before the question, so that nobody is asked to agree to what would then be refused."""
     from gpuyard.teardown.commands import require_no_live_job
 
@@ -198,9 +198,9 @@ def destroy(
     yes: Yes = False,
 ) -> None:
     """Release, then delete everything else but the checkpoint bucket."""
-    from gpuyard.cluster.destroy import destroy_cluster
-    from gpuyard.cluster.operator import Operator, holds_a_cluster
-    from gpuyard.cluster.stacks import find_stacks
+    from gpuyard.aws.stacks import find_stacks
+    from gpuyard.cluster.handle import ClusterHandle, holds_a_cluster
+    from gpuyard.operations.destroy import destroy_cluster
 
     aws, name = find_cluster(cluster, region)
     stacks = find_stacks(aws, name)
@@ -208,7 +208,7 @@ def destroy(
         say(f"There is no cluster {name} in {aws.region}, so there is nothing to delete.")
         return
     if holds_a_cluster(stacks.get("base")):
-        _refuse_under_a_job(Operator(aws, name, Clock.from_environment(), say))
+        _refuse_under_a_job(ClusterHandle(aws, name, Clock.from_environment(), say))
     say(f"This terminates the nodes and deletes {listing((stack.name for stack in stacks.values()), 'and')}.")
     if "lustre" in stacks:
         _say_what_lustre_loses(waive)
@@ -227,7 +227,7 @@ def sweep(
     yes: Yes = False,
 ) -> None:
     """List the region's clusters with cost and verdict, and idle GPUs and file systems beside them."""
-    from gpuyard.cluster.sweep import judge, sweep_region
+    from gpuyard.operations.sweep import judge, sweep_region
 
     aws, clock = connect(region), Clock.from_environment()
     report = sweep_region(aws, clock)

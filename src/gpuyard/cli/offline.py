@@ -12,12 +12,12 @@ import typer
 from gpuyard.cli.arguments import AsJson, ProfileFile, read_profile
 from gpuyard.cli.output import print_json, say, show
 from gpuyard.cluster.cdk import synthesize
-from gpuyard.errors import InputError
 from gpuyard.profile import Profile, ProfileError
 from gpuyard.profile.findings import printable
 from gpuyard.profile.loader import load_with_warnings
 from gpuyard.profile.schema import profile_schema
 from gpuyard.profile.starter import starter_profile
+from gpuyard.util.errors import InputError
 
 
 def init(

@@ -12,8 +12,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from gpuyard.errors import DeclinedError, InputError
 from gpuyard.profile.findings import printable
+from gpuyard.util.errors import DeclinedError, InputError
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
 

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from gpuyard.cli import job_reports, reports
 from gpuyard.cli.arguments import AsJson, Cluster, Region, Yes, find_operator, profile_file, read_profile
 from gpuyard.cli.output import confirm, print_json, say, show
-from gpuyard.clock import Clock
-from gpuyard.errors import InputError, OperationError
+from gpuyard.cli.reports import cluster as reports
+from gpuyard.cli.reports import jobs as job_reports
 from gpuyard.profile import Pool
-from gpuyard.wording import count
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.wording import count
 
 if TYPE_CHECKING:
-    from gpuyard.cluster.operator import Operator
+    from gpuyard.backends.sagemaker.client import TrainingSubmission
+    from gpuyard.cluster.handle import ClusterHandle
     from gpuyard.jobs.request import Request
-    from gpuyard.jobs.sagemaker.submit import TrainingSubmission
     from gpuyard.jobs.status import JobStatus
 
 _INTERRUPTED = 130
@@ -32,9 +33,9 @@ Image = Annotated[str | None, typer.Option(help="A container image with PyTorch,
 ThenPark = Annotated[bool, typer.Option("--park", help="Park the pool once the job has ended and its files are safe.")]
 
 
-def _submit(operator: Operator, pool: Pool, request: Request, *, yes: bool) -> JobStatus:
+def _submit(operator: ClusterHandle, pool: Pool, request: Request, *, yes: bool) -> JobStatus:
+    from gpuyard.backends.ec2.client import Submission
     from gpuyard.jobs.status import job_status
-    from gpuyard.jobs.submit import Submission
 
     submission = Submission(operator, pool, request)
     wakes = submission.check()
@@ -48,12 +49,14 @@ def _submit(operator: Operator, pool: Pool, request: Request, *, yes: bool) -> J
     say(f"Submitted {job.id} to {count(job.nodes, 'node')} of the pool {pool.name}.")
     # It finds the nodes' places in the network, which the next scheduled pass would do up to a minute later.
     with contextlib.suppress(Exception):
-        operator.one_pass(patience=0)
-    return job_status(operator.cloud.standing(job), None, operator.clock.now())
+        operator.one_pass(timeout=0)
+    return job_status(operator.cloud.snapshot(job), None, operator.clock.now())
 
 
-def _training_submission(operator: Operator, cluster: str, request: Request, pool: str | None) -> TrainingSubmission:
-    from gpuyard.jobs.sagemaker.submit import TrainingSubmission
+def _training_submission(
+    operator: ClusterHandle, cluster: str, request: Request, pool: str | None
+) -> TrainingSubmission:
+    from gpuyard.backends.sagemaker.client import TrainingSubmission
 
     for option, given, why in (
         ("--pool", pool, "each job gets instances of its own"),
@@ -88,13 +91,13 @@ def _submit_training(submission: TrainingSubmission, *, yes: bool) -> JobStatus:
     return training_job_status(job)
 
 
-def _commands_for(operator: Operator, job: JobStatus) -> str:
+def _commands_for(operator: ClusterHandle, job: JobStatus) -> str:
     where = f"{operator.profile.name} {job.name} --region {operator.cloud.region}"
     return f"  gpuyard logs {where} -f\n  gpuyard cancel {where}"
 
 
 @contextlib.contextmanager
-def _only_detaching(operator: Operator, job: JobStatus) -> Iterator[None]:
+def _only_detaching(operator: ClusterHandle, job: JobStatus) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -104,7 +107,7 @@ def _only_detaching(operator: Operator, job: JobStatus) -> Iterator[None]:
         raise
 
 
-def _follow(operator: Operator, job: JobStatus, on_lines: Callable[[Iterable[str]], None]) -> JobStatus:
+def _follow(operator: ClusterHandle, job: JobStatus, on_lines: Callable[[Iterable[str]], None]) -> JobStatus:
     from gpuyard.cli.following import follow
     from gpuyard.jobs.logs import log_reader
     from gpuyard.jobs.status import refresh
@@ -143,9 +146,9 @@ def run(
     yes: Yes = False,
 ) -> None:
     """Run a script with torchrun on every node of a pool or on SageMaker, and keep it alive. Ctrl-C only detaches."""
+    from gpuyard.backends.ec2.client import choose_pool
     from gpuyard.cli.following import print_lines
     from gpuyard.jobs.request import read_request
-    from gpuyard.jobs.submit import choose_pool
 
     request = read_request(
         command or [],
@@ -188,9 +191,9 @@ def check(
     yes: Yes = False,
 ) -> None:
     """Time an all-reduce on every node of a pool, and compare it with the published figure for the type."""
+    from gpuyard.backends.ec2.client import choose_pool
     from gpuyard.jobs import network_check
     from gpuyard.jobs.request import read_request
-    from gpuyard.jobs.submit import choose_pool
 
     operator = find_operator(cluster, region)
     chosen, lines = choose_pool(operator, pool), list[str]()

@@ -12,8 +12,8 @@ import typer
 
 from gpuyard.cli.arguments import checked_region
 from gpuyard.cli.output import say
-from gpuyard.errors import InputError
 from gpuyard.hardware.purchase import MAX_NODES
+from gpuyard.util.errors import InputError
 
 
 def sandbox(

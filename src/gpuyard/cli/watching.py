@@ -12,12 +12,12 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.cli import job_reports
 from gpuyard.cli.arguments import AsJson, Cluster, Region, Yes, find_operator
 from gpuyard.cli.output import confirm, print_json, say, show
-from gpuyard.durations import TEN_YEARS, duration_text, parse_duration
-from gpuyard.errors import InputError, OperationError
+from gpuyard.cli.reports import jobs as job_reports
 from gpuyard.node.config import JOB_USER
+from gpuyard.util.durations import TEN_YEARS, duration_text, parse_duration
+from gpuyard.util.errors import InputError, OperationError
 
 _POLL_SECONDS = 1
 
@@ -74,8 +74,8 @@ def cancel(
     yes: Yes = False,
 ) -> None:
     """Signal a job to write a checkpoint and end. The pool stays up until it is idle."""
-    from gpuyard.jobs import submit
-    from gpuyard.jobs.sagemaker import submit as training
+    from gpuyard.backends.ec2 import client as submit
+    from gpuyard.backends.sagemaker import client as training
     from gpuyard.jobs.status import all_jobs, find_job, refresh
 
     operator = find_operator(cluster, region)
@@ -107,7 +107,7 @@ def shell(
     region: Region = None,
 ) -> None:
     """Open a shell on a node, as the job's user, through Session Manager."""
-    from gpuyard.jobs.shell import choose_node
+    from gpuyard.operations.shell import choose_node
 
     operator = find_operator(cluster, region)
     instance = choose_node(operator.cloud, operator.pools(pool), node)

@@ -1,1 +1,1 @@
-"""A deployed cluster: its state table, and the operations on it."""
+"""The handle on a deployed cluster, and what it needs to get the cluster ready for work."""

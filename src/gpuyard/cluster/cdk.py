@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuyard import CDK_CLI_VERSION
-from gpuyard.errors import InputError, OperationError
+from gpuyard.util.errors import InputError, OperationError
 
 
 def synthesize(profile_file: Path, out: Path) -> list[str]:

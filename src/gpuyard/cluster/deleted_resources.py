@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuyard.cluster.advice import command_text, rebuilding_text
-from gpuyard.cluster.aws import Aws, error_code
-from gpuyard.cluster.stacks import Resource, Stack, resources_of
-from gpuyard.names import StackKind
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.aws.stacks import Resource, Stack, resources_of
+from gpuyard.cluster.recovery_advice import command_text, rebuilding_text
 from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.names import StackKind
 
 _NOT_FOUND = re.compile(r"NotFound|NoSuch|\.Unknown$|^404$")
 _LINK, _ALARM = "AWS::FSx::DataRepositoryAssociation", "AWS::CloudWatch::Alarm"

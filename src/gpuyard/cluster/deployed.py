@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from gpuyard.cluster import codec
-from gpuyard.cluster.aws import Aws
-from gpuyard.cluster.stacks import Stack, template_of
-from gpuyard.errors import OperationError
-from gpuyard.names import StackKind
+from gpuyard.aws.clients import Aws
+from gpuyard.aws.stacks import Stack, template_of
 from gpuyard.profile.stored import FORMAT, METADATA_KEY, StoredProfile
 from gpuyard.teardown.policy import POLICY_VARIABLE, Policy
+from gpuyard.util import codec
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import StackKind
 
 # A stack that names no storage was built without any, even if the base stack's profile has some by now.
 _NO_STORAGE = json.dumps({"format": FORMAT, "profile": {"storage": {}}})

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 
 from botocore.exceptions import ClientError
 
-from gpuyard.clock import time_text
-from gpuyard.cluster.aws import error_code
+from gpuyard.aws.clients import error_code
+from gpuyard.aws.errors import is_denial
+from gpuyard.aws.stacks import Stack, resources_of
 from gpuyard.cluster.deleted_resources import is_deleted, is_not_found
 from gpuyard.cluster.deployed import deployed_policy, deployed_profiles
-from gpuyard.cluster.guard import refusals
-from gpuyard.cluster.problems import is_denial
-from gpuyard.cluster.records import CLUSTER, TeardownHeartbeat
-from gpuyard.cluster.stacks import Stack, resources_of
-from gpuyard.cluster.state import MissingTableError
-from gpuyard.durations import MINUTE
-from gpuyard.errors import OperationError
-from gpuyard.names import CLUSTER_TAG, EXPIRY_ATTRIBUTE, PARTITION_KEY, REVISION_OUTPUT, SORT_KEY, StackKind
+from gpuyard.profile.unsafe_edits import refusals
+from gpuyard.state.records import CLUSTER, TeardownHeartbeat
+from gpuyard.state.table import MissingTableError
 from gpuyard.teardown.cloud import Cloud
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.clock import time_text
+from gpuyard.util.durations import MINUTE
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import CLUSTER_TAG, EXPIRY_ATTRIBUTE, PARTITION_KEY, REVISION_OUTPUT, SORT_KEY, StackKind
 
 _HEARTBEAT_LATE_AFTER = 10 * MINUTE
 _LOG_RETENTION_DAYS = 90

@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard import CLUSTER_REVISION
-from gpuyard.cluster.advice import command_text, is_replaceable, rebuilding_text, way_out
+from gpuyard.aws.stacks import Stack
 from gpuyard.cluster.parts import Parts, TeardownFault
-from gpuyard.cluster.records import CLUSTER, LustreState, Release
-from gpuyard.cluster.stacks import Stack
-from gpuyard.errors import OperationError
-from gpuyard.names import EXPORTED_FOLDERS, REVISION_OUTPUT, StackKind
-from gpuyard.teardown.cloud import Cloud, Link
+from gpuyard.cluster.recovery_advice import command_text, is_replaceable, rebuilding_text, way_out
+from gpuyard.state.records import CLUSTER, LustreState, Release
+from gpuyard.teardown.cloud import Association, Cloud
 from gpuyard.teardown.commands import Commands
 from gpuyard.teardown.imports import as_imported, broken_link, import_status, pending_links
-from gpuyard.wording import listing
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import EXPORTED_FOLDERS, REVISION_OUTPUT, StackKind
+from gpuyard.util.wording import listing
 
 _STACKS_OF_NODES: tuple[StackKind, ...] = ("base", "teardown", "lustre", "compute")
 
@@ -158,7 +158,7 @@ class Readiness:
             return Wait(status.waiting_for, is_part_of_building=True)
         return self._retry_import(commands, known, links) if known.import_problem else None
 
-    def _retry_import(self, commands: Commands, lustre: LustreState, links: Sequence[Link]) -> Wait:
+    def _retry_import(self, commands: Commands, lustre: LustreState, links: Sequence[Association]) -> Wait:
         cloud, pending = commands.cloud, pending_links(lustre, links)
         # An import puts S3's version in place of a file that a node has changed and FSx has not yet exported.
         harmless = lustre.writer_seen_at is None or not any(link.folder in EXPORTED_FOLDERS for link in pending)

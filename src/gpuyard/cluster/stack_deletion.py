@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.aws import Aws
-from gpuyard.cluster.guardduty import remove_guardduty_resources
-from gpuyard.cluster.stacks import Stack, failure_reason, find_stack, request_deletion
-from gpuyard.errors import OperationError
-from gpuyard.names import StackKind
+from gpuyard.aws.clients import Aws
+from gpuyard.aws.guardduty import remove_guardduty_resources
+from gpuyard.aws.stacks import Stack, failure_reason, find_stack, request_deletion
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import StackKind
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 3

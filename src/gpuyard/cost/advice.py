@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuyard.cost.prices import price
 from gpuyard.hardware.catalog import InstanceType, catalog
 from gpuyard.hardware.performance import GPUS, efa_gbps
+from gpuyard.hardware.prices import price
 from gpuyard.hardware.purchase import MAX_NODES, block_days
 
 Method = Literal["full", "lora"]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard.errors import InputError
-from gpuyard.quantities import parse_quantity
-from gpuyard.wording import nearest
+from gpuyard.util.errors import InputError
+from gpuyard.util.quantities import parse_quantity
+from gpuyard.util.wording import nearest
 
 
 def _assumed(default: float | None, about: str, low: float = 0, high: float = 1e9, *, compares: bool = False) -> Any:

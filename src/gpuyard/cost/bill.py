@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from gpuyard.cluster.records import HEARTBEAT_SECONDS
 from gpuyard.cost.assumptions import Assumptions
-from gpuyard.cost.estimate import HOURS_A_MONTH, lustre_item, node_costs, sagemaker_price
-from gpuyard.cost.prices import Lookup, Price, price
 from gpuyard.hardware.lustre import DEPLOYMENT_TYPES
+from gpuyard.hardware.prices import Lookup, Price, price
 from gpuyard.hardware.purchase import PREPAID
-from gpuyard.names import GPU_METRICS, INTERFACE_ENDPOINTS
+from gpuyard.hardware.unit_prices import HOURS_A_MONTH, lustre_item
+from gpuyard.profile.prices import node_costs, sagemaker_price
+from gpuyard.state.records import HEARTBEAT_SECONDS
 from gpuyard.teardown.limits import MEMORY_MIB
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.names import GPU_METRICS, INTERFACE_ENDPOINTS
 
 if TYPE_CHECKING:
     from gpuyard.profile import Profile

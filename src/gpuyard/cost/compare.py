@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpuyard.cost.assumptions import Assumptions
-from gpuyard.cost.estimate import HOURS_A_MONTH, sagemaker_list_price
-from gpuyard.cost.prices import Lookup, Price
-from gpuyard.durations import HOUR, duration_text
 from gpuyard.hardware.catalog import InstanceType
 from gpuyard.hardware.performance import GPUS
+from gpuyard.hardware.prices import Lookup, Price
 from gpuyard.hardware.purchase import BLOCK_MOST_DAYS, BLOCK_MOST_NODES, block_days
+from gpuyard.hardware.unit_prices import HOURS_A_MONTH, sagemaker_list_price
+from gpuyard.util.durations import HOUR, duration_text
 
 if TYPE_CHECKING:
     from gpuyard.profile import Profile

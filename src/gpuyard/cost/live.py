@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta, timezone
 
-from gpuyard.cluster.aws import Aws
-from gpuyard.cost.prices import Price
-from gpuyard.names import CLUSTER_TAG
+from gpuyard.aws.clients import Aws
+from gpuyard.hardware.prices import Price
+from gpuyard.util.names import CLUSTER_TAG
 
 # These two answer for every region from here.
 BILLING_REGION = "us-east-1"

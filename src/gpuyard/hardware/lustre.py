@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from gpuyard.hardware.objection import Objection
-from gpuyard.wording import listing
+from gpuyard.hardware.validation import ValidationProblem
+from gpuyard.util.wording import listing
 
 LustreType = Literal["persistent", "scratch"]
 
@@ -23,25 +23,25 @@ EFA_CONNECTIONS = 1024
 MAX_EFA_DEVICES_PER_CLIENT = 8
 
 
-def objections(kind: LustreType, capacity_gib: int | None, tier: int | None, efa: bool) -> Iterator[Objection]:
+def objections(kind: LustreType, capacity_gib: int | None, tier: int | None, efa: bool) -> Iterator[ValidationProblem]:
     """Why FSx would refuse this file system. A capacity of None is not known yet, and passes."""
     if kind == "scratch":
         if tier is not None:
             fix = "Remove it, or use type: persistent."
-            yield Objection("throughput_per_tib", f"{tier} cannot be chosen on a scratch file system", fix)
+            yield ValidationProblem("throughput_per_tib", f"{tier} cannot be chosen on a scratch file system", fix)
         if efa:
-            yield Objection("efa", "a scratch file system has no EFA", "Remove it, or use type: persistent.")
+            yield ValidationProblem("efa", "a scratch file system has no EFA", "Remove it, or use type: persistent.")
         efa = False
     elif tier is not None and tier not in TIERS:
         around = [*[t for t in TIERS if t < tier][-1:], *[t for t in TIERS if t > tier][:1]]
         problem = f"{tier} is not a throughput tier; FSx has {listing(TIERS, 'and')} MB/s per TiB"
-        yield Objection("throughput_per_tib", problem, f"Use {listing(around)}.")
+        yield ValidationProblem("throughput_per_tib", problem, f"Use {listing(around)}.")
         efa = False
     if capacity_gib is not None:
-        yield from _capacity_objections(capacity_gib, tier or DEFAULT_TIER, efa)
+        yield from _capacity_problems(capacity_gib, tier or DEFAULT_TIER, efa)
 
 
-def _capacity_objections(capacity_gib: int, tier: int, efa: bool) -> Iterator[Objection]:
+def _capacity_problems(capacity_gib: int, tier: int, efa: bool) -> Iterator[ValidationProblem]:
     step = EFA_STEP_GIB[tier] if efa else STEP_GIB
     below = capacity_gib // step * step
     legal = [size for size in (below, below + step) if size > 0]
@@ -49,7 +49,7 @@ def _capacity_objections(capacity_gib: int, tier: int, efa: bool) -> Iterator[Ob
         legal = [SMALLEST_GIB, step] if capacity_gib >= SMALLEST_GIB else [SMALLEST_GIB]
     if capacity_gib not in legal:
         allowed = f"a multiple of {step} with EFA at {tier} MB/s per TiB" if efa else f"1200 or a multiple of {step}"
-        yield Objection(
+        yield ValidationProblem(
             "capacity_gib",
             f"{capacity_gib} is not a size that FSx builds; it must be {allowed}",
             f"Use {listing(legal)}.",

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
-from gpuyard.hardware.objection import Objection
+from gpuyard.hardware.validation import ValidationProblem
 
 Purchase = Literal["on-demand", "spot", "reservation", "capacity-block"]
 PREPAID = ("reservation", "capacity-block")
@@ -22,17 +22,21 @@ def block_days(hours: float) -> int:
     return days if days <= _BLOCK_DAYS_BY_DAY else 7 * math.ceil(days / 7)
 
 
-def purchase_objections(
+def purchase_problems(
     purchase: Purchase, reservation_id: str | None, placement_group: object, on_demand_nodes: float
-) -> Iterator[Objection]:
+) -> Iterator[ValidationProblem]:
     if purchase in PREPAID and not reservation_id:
-        yield Objection("reservation_id", f"purchase: {purchase} needs the reservation's id", "Add reservation_id.")
+        yield ValidationProblem(
+            "reservation_id", f"purchase: {purchase} needs the reservation's id", "Add reservation_id."
+        )
     if purchase not in PREPAID and reservation_id:
         problem = f"{purchase} nodes cannot be launched into the reservation {reservation_id}"
-        yield Objection("reservation_id", problem, "Remove it, or set purchase to reservation or capacity-block.")
+        yield ValidationProblem(
+            "reservation_id", problem, "Remove it, or set purchase to reservation or capacity-block."
+        )
     if purchase == "capacity-block" and placement_group:
         problem = "EC2 allows no placement group with a Capacity Block, whose nodes are close together already"
-        yield Objection("placement_group", problem, "Remove it.")
+        yield ValidationProblem("placement_group", problem, "Remove it.")
     if purchase != "spot" and on_demand_nodes:
         problem = f"an on-demand core has no effect with purchase: {purchase}"
-        yield Objection("on_demand_nodes", problem, "Remove it, or set purchase to spot.")
+        yield ValidationProblem("on_demand_nodes", problem, "Remove it, or set purchase to spot.")

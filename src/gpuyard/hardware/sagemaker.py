@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal
 
-from gpuyard.durations import DAY, HOUR, MINUTE
+from gpuyard.util.durations import DAY, HOUR, MINUTE
 
 SageMakerPurchase = Literal["on-demand", "spot", "training-plan"]
 TYPE_PREFIX = "ml."

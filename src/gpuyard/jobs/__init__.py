@@ -1,1 +1,1 @@
-"""One training job: what is recorded of it, how it is submitted and watched, and how its processes start."""
+"""What all backends share: a job's request, package, status and logs, and the `JobClient` interface."""

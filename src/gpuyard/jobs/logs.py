@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuyard.cluster.aws import Aws
-from gpuyard.jobs.sagemaker.records import LOG_GROUP
+from gpuyard.aws.clients import Aws
+from gpuyard.backends.sagemaker.records import LOG_GROUP
 from gpuyard.jobs.status import JobStatus
 from gpuyard.teardown.cloud import Cloud
 

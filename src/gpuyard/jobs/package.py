@@ -15,8 +15,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from gpuyard.errors import InputError
-from gpuyard.wording import listing
+from gpuyard.util.errors import InputError
+from gpuyard.util.wording import listing
 
 _MIB = 1024 * 1024
 MOST_MIB = 200

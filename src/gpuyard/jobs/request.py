@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from gpuyard.durations import MINUTE, TEN_YEARS, parse_duration
-from gpuyard.errors import InputError
-from gpuyard.jobs.contract import DATASET_PREFIX, RESERVED_VARIABLES
 from gpuyard.jobs.package import Folder, read_folder
-from gpuyard.jobs.sagemaker.container import SECRET_PREFIX
-from gpuyard.names import IMAGE_PATTERN
 from gpuyard.profile.findings import shown
-from gpuyard.wording import nearest
+from gpuyard.runtime.container import SECRET_PREFIX
+from gpuyard.runtime.contract import DATASET_PREFIX, RESERVED_VARIABLES
+from gpuyard.util.durations import MINUTE, TEN_YEARS, parse_duration
+from gpuyard.util.errors import InputError
+from gpuyard.util.names import IMAGE_PATTERN
+from gpuyard.util.wording import nearest
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"

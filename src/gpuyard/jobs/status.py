@@ -6,17 +6,17 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuyard.clock import iso_time
-from gpuyard.cluster.records import HISTORY_PARTITION, PoolState
-from gpuyard.cluster.state import Records
-from gpuyard.durations import duration_text
-from gpuyard.errors import InputError
-from gpuyard.jobs.attempts import LOST_AFTER
-from gpuyard.jobs.contract import checkpoints_uri
-from gpuyard.jobs.records import Job, PastJob, Result, Standing
-from gpuyard.jobs.sagemaker.records import PastTrainingJob, TrainingJob
+from gpuyard.backends.sagemaker.records import PastTrainingJob, TrainingJob
+from gpuyard.node.job.attempts import LOST_AFTER
+from gpuyard.runtime.contract import checkpoints_uri
+from gpuyard.state.job_records import Job, JobSnapshot, PastJob, Result
+from gpuyard.state.records import HISTORY_PARTITION, PoolState
+from gpuyard.state.table import Records
 from gpuyard.teardown.cloud import Cloud
-from gpuyard.wording import listing, nearest
+from gpuyard.util.clock import iso_time
+from gpuyard.util.durations import duration_text
+from gpuyard.util.errors import InputError
+from gpuyard.util.wording import listing, nearest
 
 JobState = Literal["waiting", "running", "stopping", "succeeded", "failed", "cancelled", "stopped"]
 OVER_TCP = "NCCL runs over TCP, not EFA, and is many times slower"
@@ -71,8 +71,8 @@ class JobStatus:
         return self.ended_at is None
 
 
-def _live_state(standing: Standing, pool: PoolState | None) -> tuple[JobState, str]:
-    job, progress = standing.job, standing.progress
+def _live_state(snapshot: JobSnapshot, pool: PoolState | None) -> tuple[JobState, str]:
+    job, progress = snapshot.job, snapshot.progress
     if pool and pool.mode == "parked":
         return "waiting", f"the pool is parked: {pool.reason}"
     # No node leads, so what the last one wrote no longer holds.
@@ -83,12 +83,12 @@ def _live_state(standing: Standing, pool: PoolState | None) -> tuple[JobState, s
     return "stopping" if job.cancel or progress.phase != "running" else "running", progress.reason
 
 
-def job_status(standing: Standing, pool: PoolState | None, now: float) -> JobStatus:
-    job, progress, result = standing.job, standing.progress, standing.result
-    state, reason = (result.outcome, result.reason) if result else _live_state(standing, pool)
+def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float) -> JobStatus:
+    job, progress, result = snapshot.job, snapshot.progress, snapshot.result
+    state, reason = (result.outcome, result.reason) if result else _live_state(snapshot, pool)
     stalled = progress.stalled_since and not result
     warnings = [
-        OVER_TCP if standing.over_tcp else "",
+        OVER_TCP if snapshot.over_tcp else "",
         f"no output and no checkpoint for {duration_text(now - (progress.stalled_since or now))}" if stalled else "",
         progress.saving_problem,
     ]
@@ -165,7 +165,7 @@ def find_training_job(cloud: Cloud, job_id: str) -> TrainingJob | None:
 def latest_jobs(cloud: Cloud, control: Records, now: float) -> list[JobStatus]:
     """Each pool's, and those on SageMaker that are not yet history."""
     jobs = filter(None, (control.get(Job, pool) for pool in control.names(Job)))
-    on_ec2 = [job_status(cloud.standing(job), control.get_if_readable(PoolState, job.pool), now) for job in jobs]
+    on_ec2 = [job_status(cloud.snapshot(job), control.get_if_readable(PoolState, job.pool), now) for job in jobs]
     return on_ec2 + [training_job_status(job) for job in cloud.training_jobs(control, now)]
 
 
@@ -175,7 +175,7 @@ def all_jobs(cloud: Cloud, now: float) -> list[JobStatus]:
     latest, history = latest_jobs(cloud, cloud.control(), now), cloud.table.read(HISTORY_PARTITION)
     past = filter(None, (history.get_if_readable(PastJob, name) for name in history.names(PastJob)))
     trained = filter(None, (history.get_if_readable(PastTrainingJob, name) for name in history.names(TrainingJob)))
-    earlier = [*(job_status(cloud.standing(job), None, now) for job in past), *map(training_job_status, trained)]
+    earlier = [*(job_status(cloud.snapshot(job), None, now) for job in past), *map(training_job_status, trained)]
     jobs = {each.id: each for each in (*earlier, *latest)}
     return sorted(jobs.values(), key=lambda each: (each.submitted_at, each.is_live))
 
@@ -188,7 +188,7 @@ def refresh(cloud: Cloud, known: JobStatus, now: float) -> JobStatus:
         job = cloud.table.get(PastJob, known.id)
     if job is None:
         raise InputError(f"The record of the job {known.id} is gone.")
-    return job_status(cloud.standing(job), cloud.table.get_if_readable(PoolState, job.pool), now)
+    return job_status(cloud.snapshot(job), cloud.table.get_if_readable(PoolState, job.pool), now)
 
 
 def find_job(jobs: list[JobStatus], wanted: str | None) -> JobStatus:

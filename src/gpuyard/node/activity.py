@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuyard.durations import HOUR, MINUTE
 from gpuyard.node.sensors import Gpu, Sensors
 from gpuyard.node.system import NodeError
-from gpuyard.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
+from gpuyard.util.durations import HOUR, MINUTE
+from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
 
 SAMPLE_SECONDS = 5
 

@@ -11,13 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from gpuyard.clock import Clock, time_text
-from gpuyard.cluster import codec
-from gpuyard.cluster.aws import Aws
-from gpuyard.cluster.records import HEARTBEAT_SECONDS, NodeReport, PoolNotice, StopRequest
-from gpuyard.cluster.state import StateTable
-from gpuyard.durations import DAY, MINUTE
-from gpuyard.names import METRIC_NAMESPACE
+from gpuyard.aws.clients import Aws
 from gpuyard.node.activity import SAMPLE_SECONDS, ActivityTracker
 from gpuyard.node.boot import SETUP_STEP
 from gpuyard.node.config import NodeConfig
@@ -25,6 +19,12 @@ from gpuyard.node.metrics import metric_data
 from gpuyard.node.repeat import repeat
 from gpuyard.node.sensors import SAVING_FOLDER, Gpu, Sensors
 from gpuyard.node.system import System
+from gpuyard.state.records import HEARTBEAT_SECONDS, NodeReport, PoolNotice, StopRequest
+from gpuyard.state.table import StateTable
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock, time_text
+from gpuyard.util.durations import DAY, MINUTE
+from gpuyard.util.names import METRIC_NAMESPACE
 
 # Exists while the node is asked to stop, and holds the request as JSON.
 STOP_FILE = "/run/gpuyard/stop"

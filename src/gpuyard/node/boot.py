@@ -11,15 +11,15 @@ from typing import TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuyard.clock import Clock
-from gpuyard.cluster import codec
-from gpuyard.cluster.aws import Aws
-from gpuyard.names import LUSTRE_MOUNT_POINT
+from gpuyard.aws.clients import Aws
 from gpuyard.node import checks, lustre
 from gpuyard.node.config import JOB_UID, JOB_USER, LOCAL_DISKS, LustreMount, NodeConfig, S3Object
 from gpuyard.node.log import NodeLog
 from gpuyard.node.setup import run_setup
 from gpuyard.node.system import CommandError, NodeError, System
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock
+from gpuyard.util.names import LUSTRE_MOUNT_POINT
 
 T = TypeVar("T")
 

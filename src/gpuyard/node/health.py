@@ -6,13 +6,13 @@ import re
 import threading
 from dataclasses import dataclass
 
-from gpuyard.clock import Clock
-from gpuyard.durations import MINUTE
-from gpuyard.names import LUSTRE_MOUNT_POINT
 from gpuyard.node import lustre, xids
 from gpuyard.node.checks import efa_devices
 from gpuyard.node.config import NodeConfig
 from gpuyard.node.system import CommandError, HungError, System
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import MINUTE
+from gpuyard.util.names import LUSTRE_MOUNT_POINT
 
 # A GPU that needs a reset says so in place of its temperature, and may answer [N/A] for the rest.
 _GPU_QUERY = (

@@ -11,7 +11,7 @@ from itertools import islice
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuyard.cluster.aws import Aws, error_code
+from gpuyard.aws.clients import Aws, error_code
 
 _KEPT_LINES = 10_000
 _LONGEST_LINE = 2000

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 
 from gpuyard.hardware.lustre import MAX_EFA_DEVICES_PER_CLIENT
-from gpuyard.names import EXPORTED_FOLDERS, LUSTRE_MOUNT_POINT, SCRATCH_FOLDER
 from gpuyard.node.checks import efa_devices
 from gpuyard.node.config import JOB_UID, LustreMount
 from gpuyard.node.system import CommandError, NodeError, System
+from gpuyard.util.names import EXPORTED_FOLDERS, LUSTRE_MOUNT_POINT, SCRATCH_FOLDER
 
 Warn = Callable[[str], None]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gpuyard.names import GPU_METRICS
 from gpuyard.node.config import NodeConfig
 from gpuyard.node.sensors import Gpu
+from gpuyard.util.names import GPU_METRICS
 
 
 def metric_data(config: NodeConfig, instance_id: str, readings: Sequence[Gpu]) -> list[Any]:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuyard.durations import MINUTE
 from gpuyard.node.system import NodeError, System
+from gpuyard.util.durations import MINUTE
 
 # A file here says that a save or an upload is pending. It counts while it is touched now and then, so that one
 # which a crash left behind cannot keep the cluster up.

@@ -7,9 +7,6 @@ from dataclasses import replace
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuyard.clock import Clock
-from gpuyard.cluster import codec
-from gpuyard.cluster.records import NodeReport
 from gpuyard.node.agent import Agent
 from gpuyard.node.boot import Boot
 from gpuyard.node.config import CONFIG_FILE, NodeConfig
@@ -17,6 +14,9 @@ from gpuyard.node.job.runner import Runner
 from gpuyard.node.log import NodeLog
 from gpuyard.node.metadata import read_metadata
 from gpuyard.node.system import NodeError, System
+from gpuyard.state.records import NodeReport
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock
 
 # Under /run, so that a restart of the service keeps the outcome and a reboot earns a new one.
 OUTCOME_FILE = "/run/gpuyard/boot.json"

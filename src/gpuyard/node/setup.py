@@ -10,9 +10,9 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from gpuyard.clock import Clock
-from gpuyard.durations import HOUR
 from gpuyard.node.system import NodeError, System, is_locked, scope_command
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import HOUR
 
 TIME_LIMIT_HOURS = 2
 _FIX = "A corrected script reaches new nodes only: deploy, park, and bring the pool up again."

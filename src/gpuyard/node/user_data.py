@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpuyard.cluster import codec
 from gpuyard.node.config import NodeConfig
+from gpuyard.util import codec
 
 
 def render_user_data(config: NodeConfig) -> str:

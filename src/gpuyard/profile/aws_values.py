@@ -10,10 +10,10 @@ from typing import Any
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.images import PRESETS, find_image
 from gpuyard.hardware.regions import REGION_PATTERN
-from gpuyard.names import NAME_PATTERN
 from gpuyard.profile.findings import shown
 from gpuyard.profile.values import BadValueError, Reader, mismatch, text
-from gpuyard.wording import listing, nearest
+from gpuyard.util.names import NAME_PATTERN
+from gpuyard.util.wording import listing, nearest
 
 _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
 # IAM would read these as a wildcard or a variable, and CloudFormation as a dynamic reference.

@@ -11,7 +11,7 @@ from gpuyard.profile.findings import Finding, KeyPath, shown
 from gpuyard.profile.model import Profile
 from gpuyard.profile.section import Section
 from gpuyard.profile.values import BadValueError, mismatch
-from gpuyard.wording import listing, nearest
+from gpuyard.util.wording import listing, nearest
 
 # What other tools call the same thing.
 _SYNONYMS = {

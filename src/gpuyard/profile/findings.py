@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuyard.errors import InputError
+from gpuyard.util.errors import InputError
 
 KeyPath = tuple[str | int, ...]
 

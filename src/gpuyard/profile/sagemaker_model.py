@@ -6,17 +6,17 @@ from typing import Annotated, Any, get_args
 
 from pydantic import Field
 
-from gpuyard.durations import MINUTE
 from gpuyard.hardware import sagemaker as facts
 from gpuyard.hardware.catalog import InstanceType, catalog
 from gpuyard.hardware.purchase import MAX_NODES
 from gpuyard.hardware.sagemaker import TYPE_PREFIX, SageMakerPurchase
-from gpuyard.names import IMAGE_PATTERN
 from gpuyard.profile import aws_values as aws
 from gpuyard.profile import time_values as times
 from gpuyard.profile.section import Many, Section
 from gpuyard.profile.values import Reader, choice, dollars, mismatch, text, whole_number
-from gpuyard.wording import listing, nearest
+from gpuyard.util.durations import MINUTE
+from gpuyard.util.names import IMAGE_PATTERN
+from gpuyard.util.wording import listing, nearest
 
 _TYPES = [TYPE_PREFIX + name for name in catalog().types]
 

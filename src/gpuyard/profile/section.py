@@ -23,7 +23,7 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from gpuyard.profile.values import SWITCH, BadValueError
-from gpuyard.wording import nearest
+from gpuyard.util.wording import nearest
 
 # Validation contexts. In a file, a key without a value is a slip, whereas Python code may well pass None.
 FROM_FILE = "from a file"

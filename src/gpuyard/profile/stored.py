@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gpuyard.errors import OperationError
 from gpuyard.profile.model import Profile
 from gpuyard.profile.setup_script import read_setup_script
+from gpuyard.util.errors import OperationError
 
 METADATA_KEY = "gpuyard:profile"
 FORMAT = 1

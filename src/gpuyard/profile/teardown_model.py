@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from gpuyard.durations import DAY, HOUR, MINUTE, parse_duration
 from gpuyard.profile import time_values as times
 from gpuyard.profile.section import Many, Section, Switch
 from gpuyard.profile.values import BadValueError, dollars, text
 from gpuyard.teardown.policy import Policy, WarmHours
+from gpuyard.util.durations import DAY, HOUR, MINUTE, parse_duration
 
 _EMAIL = text(
     r"[A-Za-z0-9._%+'-]{1,64}@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+", "an email address", "Write one address to an item."

@@ -7,10 +7,10 @@ import re
 from importlib.resources import files
 from typing import Any
 
-from gpuyard.durations import TEN_YEARS, duration_text, parse_duration
 from gpuyard.profile.findings import shown
 from gpuyard.profile.values import BadValueError, Reader, mismatch, text
-from gpuyard.wording import nearest
+from gpuyard.util.durations import TEN_YEARS, duration_text, parse_duration
+from gpuyard.util.wording import nearest
 
 NEVER = "never"
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")

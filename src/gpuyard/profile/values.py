@@ -12,7 +12,7 @@ from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic_core import core_schema
 
 from gpuyard.profile.findings import shown
-from gpuyard.wording import listing, nearest
+from gpuyard.util.wording import listing, nearest
 
 
 class BadValueError(ValueError):

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from gpuyard.clock import Clock
-from gpuyard.cluster import codec
-from gpuyard.errors import InputError, OperationError
 from gpuyard.sandbox.settings import Settings, sandbox_environment
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import InputError, OperationError
 
 _CLOSED_PORT = 9
 

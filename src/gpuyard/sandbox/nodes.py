@@ -12,10 +12,10 @@ from pathlib import Path
 
 from werkzeug import Request, Response
 
-from gpuyard.clock import iso_time
 from gpuyard.hardware.catalog import catalog
 from gpuyard.sandbox.machine import Machine
 from gpuyard.sandbox.world import Json, World, note
+from gpuyard.util.clock import iso_time
 
 _TOKEN = "sandbox-token"
 _SPOT_NOTICE_SECONDS = 120

@@ -14,8 +14,8 @@ import botocore.session
 from botocore import xform_name
 from werkzeug import Request, Response
 
-from gpuyard.clock import iso_time
 from gpuyard.sandbox.world import Json
+from gpuyard.util.clock import iso_time
 
 # What an emulation's method returns when it has only checked a request, and moto is to carry it out.
 PASS_TO_MOTO = object()

@@ -20,9 +20,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from gpuyard.clock import Clock
-from gpuyard.cluster import codec
-from gpuyard.cluster.aws import error_code, error_message
+from gpuyard.aws.clients import error_code, error_message
 from gpuyard.sandbox.cloudformation.api import CloudFormation
 from gpuyard.sandbox.cloudformation.providers import Services
 from gpuyard.sandbox.nodes import Nodes, serve_metadata
@@ -41,6 +39,8 @@ from gpuyard.sandbox.services.sagemaker import SageMaker
 from gpuyard.sandbox.services.sns import Sns
 from gpuyard.sandbox.settings import Settings
 from gpuyard.sandbox.world import World, note
+from gpuyard.util import codec
+from gpuyard.util.clock import Clock
 
 # The caller, the region and the service that a request is signed for.
 _SCOPE = re.compile(r"Credential=([^/]*)/\d+/([^/]*)/([^/]*)/")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 
-from gpuyard.clock import Clock
+from gpuyard.util.clock import Clock
 
 ACCOUNT = "123456789012"
 # Names the role that a function's or a node's process would have.

@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 import boto3
 from botocore.config import Config
 
-from gpuyard.clock import Clock
 from gpuyard.sandbox.settings import ROLE_VARIABLE, Settings, sandbox_environment
+from gpuyard.util.clock import Clock
 
 Json = dict[str, Any]
 

@@ -10,16 +10,16 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuyard.clock import time_text
-from gpuyard.cluster.groups import LAUNCHES_SUSPENDED, Group
-from gpuyard.cluster.records import ASKED_FOR, Decision, LustreState, PoolSettings, PoolState, Release, Spend, Upcoming
-from gpuyard.durations import DAY, HOUR, MINUTE, duration_text
-from gpuyard.jobs.records import Result, Standing
-from gpuyard.jobs.sagemaker.records import TrainingJob
+from gpuyard.aws.groups import LAUNCHES_SUSPENDED, Group
+from gpuyard.backends.sagemaker.records import TrainingJob
+from gpuyard.state.job_records import JobSnapshot, Result
+from gpuyard.state.records import ASKED_FOR, Decision, LustreState, PoolSettings, PoolState, Release, Spend, Upcoming
 from gpuyard.teardown.decide import Situation
-from gpuyard.teardown.observe import LONG_BLINDNESS
+from gpuyard.teardown.observe import LONG_TELEMETRY_GAP
 from gpuyard.teardown.policy import Policy, warning_lead
 from gpuyard.teardown.spend import cap_time
+from gpuyard.util.clock import time_text
+from gpuyard.util.durations import DAY, HOUR, MINUTE, duration_text
 
 CAP_PERCENTAGES = (50, 80, 100)
 REPEAT_AFTER = 6 * HOUR
@@ -123,9 +123,9 @@ class Alerts:
         """A pool that shows no work is never left to bill without someone being told again."""
         remedy = f"look at {self._command('status')}; {self._command('park', *only)} stops it"
         # Where a hold or keep_warm is what keeps it, that it cannot be read is less urgent.
-        delay = LONG_BLINDNESS if decision.action == "alert" else self.policy.unknown_after or REPEAT_AFTER
-        if it.blindness and not it.facts.work and self.now >= it.blind_since + delay:
-            why = decision.reason if decision.action == "alert" else f"{it.blindness}; {decision.reason}"
+        delay = LONG_TELEMETRY_GAP if decision.action == "alert" else self.policy.unknown_after or REPEAT_AFTER
+        if it.missing_telemetry and not it.facts.work and self.now >= it.blind_since + delay:
+            why = decision.reason if decision.action == "alert" else f"{it.missing_telemetry}; {decision.reason}"
             yield self._pool_alert(
                 it, "unknown", f"is kept, and may be idle: {why}", it.blind_since, remedy, REPEAT_AFTER
             )
@@ -166,8 +166,8 @@ class Alerts:
             return f"{up}. If a part of the pool was deleted, first run {self._command('release')}"
         return "put the next block's id in the profile, and deploy" if state.cause == "block-end" else up
 
-    def of_job(self, standing: Standing, settings: PoolSettings, group: Group) -> Iterator[Alert]:
-        job, progress, result = standing.job, standing.progress, standing.result
+    def of_job(self, snapshot: JobSnapshot, settings: PoolSettings, group: Group) -> Iterator[Alert]:
+        job, progress, result = snapshot.job, snapshot.progress, snapshot.result
         name, logs = job.spec.name, f"look at {self._command('logs', job.id)}"
         cost = (
             f"its pool costs {_hourly(settings.hourly_usd(group.desired))}" if group.desired else "its pool is parked"
@@ -179,7 +179,7 @@ class Alerts:
 
         cancel = f"{self._command('cancel', name)} ends it"
         yield from self._of_result(f"job/{job.pool}/{job.id}/", job.id, name, result, cost)
-        if standing.over_tcp:
+        if snapshot.over_tcp:
             what = "runs over TCP, not EFA, and is many times slower"
             yield alert("tcp", what, self.now, f"give it an image with aws-ofi-nccl and the EFA software; {cancel}")
         if result:

@@ -14,18 +14,18 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from gpuyard.cluster import groups, metrics, reservations, stacks
-from gpuyard.cluster.aws import Aws, error_code, error_message
-from gpuyard.cluster.groups import Group
-from gpuyard.cluster.records import CONTROL_PARTITION, NODE_PARTITION, LustreState, NodeReport
-from gpuyard.cluster.state import Records, StateTable, explaining_a_missing_table
-from gpuyard.durations import HOUR, MINUTE
-from gpuyard.errors import OperationError
-from gpuyard.jobs.records import Job, Progress, Roster, Standing
-from gpuyard.jobs.sagemaker.records import TrainingJob, observe
-from gpuyard.names import CLUSTER_TAG, Names, StackKind
-from gpuyard.teardown.event_log import is_export_failure
+from gpuyard.aws import groups, metrics, reservations, stacks
+from gpuyard.aws.clients import Aws, error_code, error_message
+from gpuyard.aws.fsx_event_log import is_export_failure
+from gpuyard.aws.groups import Group
+from gpuyard.backends.sagemaker.records import TrainingJob, observe
+from gpuyard.state.job_records import Job, JobSnapshot, Progress, Roster
+from gpuyard.state.records import CONTROL_PARTITION, NODE_PARTITION, LustreState, NodeReport
+from gpuyard.state.table import Records, StateTable, explaining_a_missing_table
 from gpuyard.teardown.observe import Reports
+from gpuyard.util.durations import HOUR, MINUTE
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import CLUSTER_TAG, Names, StackKind
 
 _TOPOLOGY_BATCH = 100
 _LOG_PAGES = 10
@@ -37,7 +37,7 @@ class MissingEventLogError(OperationError):
 
 
 @dataclass(frozen=True)
-class Link:
+class Association:
     id: str
     folder: str
     lifecycle: str
@@ -120,14 +120,14 @@ class Cloud:
     def reports(self) -> Reports:
         return read_reports(self.table.read(NODE_PARTITION))
 
-    def standing(self, job: Job) -> Standing:
+    def snapshot(self, job: Job) -> JobSnapshot:
         if job.result:
-            return Standing(job, Progress(job.id))
-        return Standing(job, self.table.get(Progress, job.id) or Progress(job.id))
+            return JobSnapshot(job, Progress(job.id))
+        return JobSnapshot(job, self.table.get(Progress, job.id) or Progress(job.id))
 
-    def live_jobs(self, control: Records) -> list[Standing]:
+    def live_jobs(self, control: Records) -> list[JobSnapshot]:
         jobs = filter(None, (control.get_if_readable(Job, pool) for pool in control.names(Job)))
-        return [standing for standing in map(self.standing, jobs) if standing.is_live]
+        return [snapshot for snapshot in map(self.snapshot, jobs) if snapshot.is_live]
 
     def observed(self, job: TrainingJob, now: float) -> TrainingJob:
         if job.is_settled:
@@ -201,7 +201,7 @@ class Cloud:
     def launch_failure(self, group: Group) -> str | None:
         return groups.launch_failure(self.aws, group)
 
-    def block(self, reservation_id: str) -> reservations.Block:
+    def block(self, reservation_id: str) -> reservations.Reservation:
         return reservations.find_block(self.aws, reservation_id)
 
     def resize(self, group: Group, nodes: int) -> None:
@@ -241,10 +241,10 @@ class Cloud:
             *interfaces.search("NetworkInterfaces[?Status != 'available'].NetworkInterfaceId"),
         ]
 
-    def links(self, file_system_id: str) -> list[Link]:
+    def links(self, file_system_id: str) -> list[Association]:
         pages = _fsx_pages(self.aws.fsx.describe_data_repository_associations, file_system_id)
         return [
-            Link(
+            Association(
                 link["AssociationId"],
                 link["FileSystemPath"].strip("/"),
                 link["Lifecycle"],
@@ -281,7 +281,7 @@ class Cloud:
             for task in page["DataRepositoryTasks"]
         ]
 
-    def start_import(self, file_system_id: str, links: Sequence[Link]) -> str:
+    def start_import(self, file_system_id: str, links: Sequence[Association]) -> str:
         return self.aws.fsx.create_data_repository_task(
             Type="IMPORT_METADATA_FROM_REPOSITORY",
             FileSystemId=file_system_id,
@@ -289,7 +289,7 @@ class Cloud:
             Report={"Enabled": False},
         )["DataRepositoryTask"]["TaskId"]
 
-    def set_exports(self, link: Link, events: list[str]) -> None:
+    def set_exports(self, link: Association, events: list[str]) -> None:
         policies: Any = {"AutoImportPolicy": {"Events": link.imports}, "AutoExportPolicy": {"Events": events}}
         self.aws.fsx.update_data_repository_association(AssociationId=link.id, S3=policies)
 

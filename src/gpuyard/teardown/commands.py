@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gpuyard.clock import time_text
-from gpuyard.cluster.groups import Group
-from gpuyard.cluster.lease import Lease
-from gpuyard.cluster.operation import begin_operation, current_operation
-from gpuyard.cluster.pool_resource import AWAITING_BLOCK
-from gpuyard.cluster.records import CLUSTER, Decision, LustreState, Operation, PoolSettings, PoolState, Release, Spend
-from gpuyard.cluster.state import Records
-from gpuyard.errors import OperationError
+from gpuyard.aws.groups import Group
+from gpuyard.backends.ec2.scheduler import WAITED_OUT
+from gpuyard.lambdas.pool_registration import AWAITING_BLOCK
+from gpuyard.state.lease import Lease
+from gpuyard.state.operation import begin_operation, current_operation
+from gpuyard.state.records import CLUSTER, Decision, LustreState, Operation, PoolSettings, PoolState, Release, Spend
+from gpuyard.state.table import Records
 from gpuyard.teardown.cloud import Cloud
 from gpuyard.teardown.decide import block_stop_time
-from gpuyard.teardown.jobs import WAITED_OUT
 from gpuyard.teardown.observe import reconcile
 from gpuyard.teardown.policy import Policy
-from gpuyard.teardown.run import ask_to_stop
+from gpuyard.teardown.reconciler import ask_to_stop
 from gpuyard.teardown.spend import accrue
-from gpuyard.wording import count
+from gpuyard.util.clock import time_text
+from gpuyard.util.errors import OperationError
+from gpuyard.util.wording import count
 
 
 class NotYetError(OperationError):
@@ -112,7 +112,7 @@ class Commands:
         if (release := self.records.get(Release, CLUSTER)) and release.under_way:
             raise NotYetError("a release is under way")
         self.require_no_other_operation()
-        for job in (standing.job for standing in self.cloud.live_jobs(self.records)):
+        for job in (snapshot.job for snapshot in self.cloud.live_jobs(self.records)):
             if sizes.get(job.pool, job.nodes) < job.nodes:
                 raise OperationError(f"The job {job.spec.name} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
         pools, refused = [], []

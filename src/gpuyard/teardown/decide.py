@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from gpuyard.clock import time_text
-from gpuyard.cluster.records import ASKED_FOR, Cause, Decision, PoolSettings, PoolState, SubstitutePoolState, Upcoming
-from gpuyard.cluster.reservations import Block
-from gpuyard.durations import DAY, MINUTE, duration_text
+from gpuyard.aws.reservations import Reservation
+from gpuyard.state.records import ASKED_FOR, Cause, Decision, PoolSettings, PoolState, SubstitutePoolState, Upcoming
 from gpuyard.teardown.observe import PoolFacts
 from gpuyard.teardown.policy import DEFAULT_START_TIMEOUT, Policy, warning_lead
+from gpuyard.util.clock import time_text
+from gpuyard.util.durations import DAY, MINUTE, duration_text
 
 # One pass to ask the nodes, one to park them, and a minute for them to shut down.
 _BLOCK_MARGIN = 3 * MINUTE
@@ -32,7 +32,7 @@ class Situation:
     settings: PoolSettings
     state: PoolState
     facts: PoolFacts
-    block: Block | None = None
+    block: Reservation | None = None
     # When spending reaches the cap at the present rate; in the past if it has.
     cap_at: float | None = None
     # What EC2 answered to a launch that failed.
@@ -42,7 +42,7 @@ class Situation:
     # False if the pool's job cannot be read, or is being cancelled.
     surely_no_job: bool = True
     # The reservation of a pool that is bought that way, while the pool is up.
-    reservation: Block | None = None
+    reservation: Reservation | None = None
     # Why EC2's metrics do not show the unreadable nodes idle, once they have been asked.
     metrics_doubt: str | None = None
     # Why no pool may be woken at present.
@@ -78,7 +78,7 @@ class Situation:
     def metrics_may_decide(self) -> bool:
         """Whether nothing but the unreadable nodes keeps the pool, and they have done so for `unknown_after`."""
         policy, state = self.policy, self.state
-        if not self.blindness or policy.unknown_after is None or policy.idle_after is None or self.prepaid:
+        if not self.missing_telemetry or policy.unknown_after is None or policy.idle_after is None or self.prepaid:
             return False
         return (
             state.mode == "up"
@@ -107,10 +107,10 @@ class Situation:
         return self.state.up_since + (self.policy.start_timeout or DEFAULT_START_TIMEOUT)
 
     @property
-    def blindness(self) -> str | None:
+    def missing_telemetry(self) -> str | None:
         # With rule 3 off, nothing else stands between a pool that cannot reach the table and being called idle.
         never_heard = self.policy.start_timeout is None and self.state.whole_at is None and self.facts.unheard
-        return self.facts.blindness or (f"{self.facts.unheard} has never reported" if never_heard else None)
+        return self.facts.missing_telemetry or (f"{self.facts.unheard} has never reported" if never_heard else None)
 
     @property
     def idle_due(self) -> float | None:
@@ -142,7 +142,7 @@ class Situation:
             yield Upcoming("uptime", self.state.up_since + self.policy.max_uptime)
 
 
-def block_stop_time(block: Block, policy: Policy) -> float:
+def block_stop_time(block: Reservation, policy: Policy) -> float:
     return block.reclaimed_at - policy.checkpoint_grace - _BLOCK_MARGIN
 
 
@@ -185,7 +185,7 @@ def held(it: Situation) -> Decision | None:
 
 def short_of_nodes(it: Situation) -> Decision | None:
     due, facts = it.shortage_due, it.facts
-    if due is None or it.now < due or facts.work or facts.blindness:
+    if due is None or it.now < due or facts.work or facts.missing_telemetry:
         return None
     answers = "; ".join(filter(None, (it.launch_failure, facts.boot_failure))) or "the others have not reported"
     waited = duration_text(it.now - (it.state.short_since or it.now))
@@ -205,12 +205,16 @@ def in_use(it: Situation) -> Decision | None:
 
 
 def unknown(it: Situation) -> Decision | None:
-    if not it.blindness:
+    if not it.missing_telemetry:
         return None
     if it.unreadable_due is not None and it.now >= it.unreadable_due:
         length = duration_text(it.now - it.blind_since)
-        return Decision("stop", f"unreadable for {length}, and idle by EC2's metrics: {it.blindness}", 5, "idle")
-    return Decision("alert", "; ".join(filter(None, (f"no data is never idle: {it.blindness}", it.metrics_doubt))), 5)
+        return Decision(
+            "stop", f"unreadable for {length}, and idle by EC2's metrics: {it.missing_telemetry}", 5, "idle"
+        )
+    return Decision(
+        "alert", "; ".join(filter(None, (f"no data is never idle: {it.missing_telemetry}", it.metrics_doubt))), 5
+    )
 
 
 def idle(it: Situation) -> Decision | None:
@@ -240,7 +244,7 @@ def _upcoming(it: Situation) -> Iterator[Upcoming]:
     yield from it.limits()
     if it.unreadable_due is not None:
         yield Upcoming("idle", it.unreadable_due)
-    if it.prepaid or it.facts.work or it.blindness or isinstance(it.state, SubstitutePoolState):
+    if it.prepaid or it.facts.work or it.missing_telemetry or isinstance(it.state, SubstitutePoolState):
         return
     not_before = max(it.now, it.state.hold_until)
     if it.shortage_due is not None:

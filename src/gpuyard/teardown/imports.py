@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpuyard.cluster.records import LustreState
-from gpuyard.durations import MINUTE
-from gpuyard.teardown.cloud import Cloud, Link, Task
+from gpuyard.state.records import LustreState
+from gpuyard.teardown.cloud import Association, Cloud, Task
+from gpuyard.util.durations import MINUTE
 
 # FSx's guide says that the task starts once the link is available. This bounds the wait for one that is never listed.
 # It counts from the request for the link, and so must cover the minutes that FSx takes to create that.
@@ -34,15 +34,15 @@ class ImportStatus:
         return self.waiting_for or self.problem
 
 
-def pending_links(lustre: LustreState, links: Sequence[Link]) -> list[Link]:
+def pending_links(lustre: LustreState, links: Sequence[Association]) -> list[Association]:
     return [link for link in links if link.id not in lustre.imported_links]
 
 
-def broken_link(links: Sequence[Link]) -> Link | None:
+def broken_link(links: Sequence[Association]) -> Association | None:
     return next((link for link in links if link.lifecycle in ("FAILED", "MISCONFIGURED")), None)
 
 
-def import_status(cloud: Cloud, lustre: LustreState, links: Sequence[Link]) -> ImportStatus:
+def import_status(cloud: Cloud, lustre: LustreState, links: Sequence[Association]) -> ImportStatus:
     if not (pending := pending_links(lustre, links)):
         # A link whose import failed may have been removed since.
         return ImportStatus(replace(lustre, import_problem="", import_retry_id=None))
@@ -67,7 +67,7 @@ def import_status(cloud: Cloud, lustre: LustreState, links: Sequence[Link]) -> I
     return ImportStatus(as_imported(lustre, links))
 
 
-def as_imported(lustre: LustreState, links: Sequence[Link]) -> LustreState:
+def as_imported(lustre: LustreState, links: Sequence[Association]) -> LustreState:
     return replace(lustre, imported_links=sorted(link.id for link in links), import_problem="", import_retry_id=None)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpuyard.cluster.groups import Group
-from gpuyard.cluster.lease import Lease
-from gpuyard.cluster.records import CLUSTER, LustreState, PoolState, Release
-from gpuyard.cluster.stacks import Stack
-from gpuyard.cluster.state import Records
+from gpuyard.aws.groups import Group
+from gpuyard.aws.stacks import Stack
+from gpuyard.state.lease import Lease
+from gpuyard.state.records import CLUSTER, LustreState, PoolState, Release
+from gpuyard.state.table import Records
 from gpuyard.teardown import proof
-from gpuyard.teardown.cloud import Cloud, Link
+from gpuyard.teardown.cloud import Association, Cloud
 from gpuyard.teardown.imports import ImportStatus, import_status
 from gpuyard.teardown.release import watch_export_queue
 
@@ -33,7 +33,7 @@ class LustreWatch:
         return self.records.get_if_readable(LustreState, CLUSTER)
 
     @cached_property
-    def _links(self) -> list[Link] | None:
+    def _links(self) -> list[Association] | None:
         """None while a deploy or a release is changing them."""
         release = self.records.get_if_readable(Release, CLUSTER)
         if self._lustre is None or self.stack is None or (release and release.under_way):

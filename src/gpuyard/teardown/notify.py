@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuyard.cluster.records import CLUSTER, PoolNotice, PoolState, SentAlerts
-from gpuyard.cluster.state import Records
+from gpuyard.state.records import CLUSTER, PoolNotice, PoolState, SentAlerts
+from gpuyard.state.table import Records
 from gpuyard.teardown.alerts import Alert
 
 

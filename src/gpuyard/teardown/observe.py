@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from gpuyard.cluster.groups import Group
-from gpuyard.cluster.records import HEARTBEAT_SECONDS, NodeReport, PoolState
-from gpuyard.durations import HOUR, MINUTE, duration_text
+from gpuyard.aws.groups import Group
+from gpuyard.state.records import HEARTBEAT_SECONDS, NodeReport, PoolState
+from gpuyard.util.durations import HOUR, MINUTE, duration_text
 
 SILENT_AFTER = 4 * HEARTBEAT_SECONDS
 # A node that spot has taken is silent for a shorter while too, before its group knows.
-LONG_BLINDNESS = 5 * MINUTE
+LONG_TELEMETRY_GAP = 5 * MINUTE
 _REPLACED_WITHIN = 3 * HEARTBEAT_SECONDS
 # A first boot's setup is work for as long as a node lets it run.
 _SETUP_COUNTS_FOR = 2 * HOUR + 30 * MINUTE
@@ -32,7 +32,7 @@ class PoolFacts:
     ready: int = 0
     # Each says which node, and why.
     work: str | None = None
-    blindness: str | None = None
+    missing_telemetry: str | None = None
     boot_failure: str | None = None
     # A node that has never reported.
     unheard: str | None = None
@@ -73,7 +73,7 @@ def observe_pool(state: PoolState, group: Group, reports: Reports, now: float) -
                 fresh[node] = report
     unseen = [problem for node in listed if node not in fresh and (problem := _unseen(node, state, reports, now))]
     unknown = [f"{node}: {r.why or 'its sensors have no answer yet'}" for node, r in fresh.items() if _unsure(r)]
-    blindness = next(iter(unseen + unknown), None if reports.readable else "the nodes' reports cannot be read")
+    missing_telemetry = next(iter(unseen + unknown), None if reports.readable else "the nodes' reports cannot be read")
     ready = sum(fresh[node].status == "ready" for node in listed if node in fresh)
     work, active_at = _work(state, fresh, now)
 
@@ -82,8 +82,10 @@ def observe_pool(state: PoolState, group: Group, reports: Reports, now: float) -
         active_at=active_at,
         whole_at=state.whole_at or (now if ready >= group.desired else None),
         short_since=None if ready + len(unseen) >= group.desired else state.short_since or now,
-        blind_since=(state.blind_since or now) if blindness else None,
-        sighted_at=now if not blindness and now - (state.blind_since or now) >= LONG_BLINDNESS else state.sighted_at,
+        blind_since=(state.blind_since or now) if missing_telemetry else None,
+        sighted_at=now
+        if not missing_telemetry and now - (state.blind_since or now) >= LONG_TELEMETRY_GAP
+        else state.sighted_at,
         heard=heard,
     )
     stop_id = state.stop.id if state.stop else None
@@ -94,7 +96,7 @@ def observe_pool(state: PoolState, group: Group, reports: Reports, now: float) -
     unheard = next((node for node in listed if node not in heard and node not in reports.damaged), None)
     unsaved = len(unseen) + (not reports.readable) + sum(report.stopped_for != stop_id for report in fresh.values())
     unreadable = tuple(node for node in listed | dict.fromkeys(fresh) if node not in fresh or _unsure(fresh[node]))
-    return state, PoolFacts(group.desired, ready, work, blindness, boot_failure, unheard, unsaved, unreadable)
+    return state, PoolFacts(group.desired, ready, work, missing_telemetry, boot_failure, unheard, unsaved, unreadable)
 
 
 def _already_heard(state: PoolState, report: NodeReport) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-from gpuyard.durations import HOUR, MINUTE
+from gpuyard.util.durations import HOUR, MINUTE
 
 POLICY_VARIABLE = "GPUYARD_POLICY"
 DEFAULT_START_TIMEOUT = 30 * MINUTE

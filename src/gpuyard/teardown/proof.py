@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpuyard.cluster.records import LustreState, Release
-from gpuyard.durations import HOUR
-from gpuyard.names import EXPORTED_FOLDERS
-from gpuyard.teardown.cloud import ExportTask, Link
+from gpuyard.state.records import LustreState, Release
+from gpuyard.teardown.cloud import Association, ExportTask
 from gpuyard.teardown.observe import Reports
+from gpuyard.util.durations import HOUR
+from gpuyard.util.names import EXPORTED_FOLDERS
 
 
 def never_written(lustre: LustreState, reports: Reports) -> bool:
@@ -18,11 +18,11 @@ def never_written(lustre: LustreState, reports: Reports) -> bool:
     return all(report.at < lustre.created_at - HOUR for report in reports.by_instance.values())
 
 
-def exporting_links(links: Sequence[Link]) -> list[Link]:
+def exporting_links(links: Sequence[Association]) -> list[Association]:
     return [link for link in links if link.folder in EXPORTED_FOLDERS]
 
 
-def link_problem(links: Sequence[Link]) -> str | None:
+def link_problem(links: Sequence[Association]) -> str | None:
     lifecycles = {link.folder: link.lifecycle for link in links}
     for folder in EXPORTED_FOLDERS:
         if (lifecycle := lifecycles.get(folder, "missing")) != "AVAILABLE":

@@ -10,20 +10,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuyard.cluster.lease import Lease
-from gpuyard.cluster.records import CLUSTER, LustreState, Release, ReleasePhase
-from gpuyard.cluster.stacks import Stack
-from gpuyard.cluster.state import Records
-from gpuyard.durations import HOUR, MINUTE, duration_text
-from gpuyard.names import EXPORTED_FOLDERS, FILE_SYSTEM_OUTPUT
+from gpuyard.aws.stacks import Stack
+from gpuyard.state.lease import Lease
+from gpuyard.state.records import CLUSTER, LustreState, Release, ReleasePhase
+from gpuyard.state.table import Records
 from gpuyard.teardown import proof
 from gpuyard.teardown.cloud import Cloud, MissingEventLogError
 from gpuyard.teardown.observe import Reports
-from gpuyard.wording import listing
+from gpuyard.util.durations import HOUR, MINUTE, duration_text
+from gpuyard.util.names import EXPORTED_FOLDERS, FILE_SYSTEM_OUTPUT
+from gpuyard.util.wording import listing
 
 # How long a phase waits for what should take minutes, and for the copying of files.
-PATIENCE = 30 * MINUTE
-COPY_PATIENCE = 12 * HOUR
+TIMEOUT = 30 * MINUTE
+COPY_TIMEOUT = 12 * HOUR
 RETRY_DELETION_AFTER = 2 * MINUTE
 _LONGEST_RETRY_WAIT = HOUR
 
@@ -38,7 +38,7 @@ class Releaser:
     release: Release
     checkpoint_grace: float
     # Why the release is no longer wanted, if so.
-    objection: str | None = None
+    reason_to_cancel: str | None = None
 
     def advance(self) -> Release:
         steps: dict[str, Callable[[], None]] = {
@@ -62,8 +62,8 @@ class Releaser:
     def _note_failure(self, error: Exception) -> None:
         """A phase's own time limit is never reached if a call before it keeps raising, so errors have one too."""
         since = self.release.failing_since or self.now
-        if self.now - since > PATIENCE and self.release.phase != "restoring":
-            self._give_up(f"every attempt to go on has failed for {duration_text(PATIENCE)}: {error}")
+        if self.now - since > TIMEOUT and self.release.phase != "restoring":
+            self._give_up(f"every attempt to go on has failed for {duration_text(TIMEOUT)}: {error}")
         else:
             self._save(failing_since=since)
 
@@ -80,10 +80,10 @@ class Releaser:
         """Without a problem, the release is only called off."""
         self._enter("restoring", problem=problem)
 
-    def _wait(self, what: str, patience: float) -> None:
+    def _wait(self, what: str, timeout: float) -> None:
         # While calls are failing, their own time limit ends the release, and names the error.
-        if self.now - self.release.phase_since > patience and self.release.failing_since is None:
-            self._give_up(f"after {duration_text(patience)}, {what}")
+        if self.now - self.release.phase_since > timeout and self.release.failing_since is None:
+            self._give_up(f"after {duration_text(timeout)}, {what}")
         else:
             self._save(waiting_for=what)
 
@@ -92,11 +92,11 @@ class Releaser:
         if stack is None:
             self._enter("draining")
         elif stack.busy:
-            self._wait(f"{stack.name} is {stack.status}", COPY_PATIENCE)
-        elif self.objection:
+            self._wait(f"{stack.name} is {stack.status}", COPY_TIMEOUT)
+        elif self.reason_to_cancel:
             self._give_up("")
         elif left := [group.pool for group in self.cloud.groups() if group.desired or group.instances]:
-            self._wait(f"the pool {left[0]} still has nodes", self.checkpoint_grace + PATIENCE)
+            self._wait(f"the pool {left[0]} still has nodes", self.checkpoint_grace + TIMEOUT)
         else:
             self._ask_deletion(stack)
 
@@ -105,7 +105,7 @@ class Releaser:
         if asked and stack.status == "DELETE_FAILED":
             self._save(problem=f"{stack.name} could not be deleted: {self.cloud.stack_failure(stack)}")
         # A stack that CloudFormation has not touched is still of use, so `up` should not wait long for it.
-        limit = COPY_PATIENCE if stack.status == "DELETE_FAILED" else self.checkpoint_grace + PATIENCE
+        limit = COPY_TIMEOUT if stack.status == "DELETE_FAILED" else self.checkpoint_grace + TIMEOUT
         if asked > 1 and self.now - self.release.phase_since > limit:
             return self._give_up(self.release.problem or f"{stack.name} could not be deleted")
         pause = min(RETRY_DELETION_AFTER * asked, _LONGEST_RETRY_WAIT)
@@ -130,15 +130,15 @@ class Releaser:
         stack = self.cloud.stack("lustre")
         if stack is None:
             return self._enter("done", problem="")
-        if self.objection:
+        if self.reason_to_cancel:
             return self._give_up("")
         if stack.busy:
-            return self._wait(f"{stack.name} is {stack.status}", COPY_PATIENCE)
+            return self._wait(f"{stack.name} is {stack.status}", COPY_TIMEOUT)
         lustre = self._lustre(stack)
         if lustre and not stack.empty and (task := self._running_task(lustre)):
             # FSx neither starts an export task nor deletes a file system beside another task.
             cancel = f"aws fsx cancel-data-repository-task --region {self.cloud.region} --task-id {task}"
-            return self._wait(f"FSx is running the task {task}, which `{cancel}` ends", COPY_PATIENCE)
+            return self._wait(f"FSx is running the task {task}, which `{cancel}` ends", COPY_TIMEOUT)
         # No node can have mounted a file system whose stack was never complete.
         if self.release.waived or stack.never_completed:
             identifier = lustre.file_system_id if lustre else stack.outputs.get(FILE_SYSTEM_OUTPUT)
@@ -146,7 +146,7 @@ class Releaser:
         if lustre is None:
             return self._give_up("the file system's record is missing or damaged")
         if writers := self._writers(lustre):
-            return self._wait(f"{listing(writers[:3], 'and')} can still write to Lustre", PATIENCE)
+            return self._wait(f"{listing(writers[:3], 'and')} can still write to Lustre", TIMEOUT)
         if proof.never_written(lustre, self.reports):
             return self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
         return self._check_automatic_export(lustre, stack)
@@ -173,12 +173,12 @@ class Releaser:
             # A deletion that failed half way has taken the links, and with them the means of a new proof.
             if stack.status == "DELETE_FAILED" and proof.still_proved(lustre):
                 return self._enter_deleting_with_proof(lustre)
-            return self._wait(problem, PATIENCE if problem.endswith(("creating", "updating")) else -1)
+            return self._wait(problem, TIMEOUT if problem.endswith(("creating", "updating")) else -1)
         lustre, age = watch_export_queue(self.cloud, self.records, lustre, self.now)
         if lustre.drained_at is None:
             if age is None:
-                return self._wait("FSx has not reported its export queue since the last node left", PATIENCE)
-            return self._wait(f"the oldest change waiting for export is {duration_text(age)} old", COPY_PATIENCE)
+                return self._wait("FSx has not reported its export queue since the last node left", TIMEOUT)
+            return self._wait(f"the oldest change waiting for export is {duration_text(age)} old", COPY_TIMEOUT)
         try:
             failures, cursor = self.cloud.export_failures(lustre, self.release.log_cursor)
         except MissingEventLogError as error:
@@ -187,15 +187,15 @@ class Releaser:
             return self._give_up(f"FSx has logged export failures: {' | '.join(failures)}")
         if cursor:
             self._save(log_cursor=cursor)
-            return self._wait("the file system's event log is still being read", COPY_PATIENCE)
+            return self._wait("the file system's event log is still being read", COPY_TIMEOUT)
         paused = {link.id: link.exports for link in proof.exporting_links(links)}
         return self._enter("exporting", paused_exports=paused, task_id=None)
 
     def _export(self) -> None:
         lustre = self.records.get_if_readable(LustreState, CLUSTER)
         if lustre is None or lustre.drained_at is None or self._writers(lustre):
-            return self._give_up("" if self.objection else "something could write to Lustre during the export")
-        if self.objection:
+            return self._give_up("" if self.reason_to_cancel else "something could write to Lustre during the export")
+        if self.reason_to_cancel:
             return self._give_up("")
         if self.release.waived:
             return self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
@@ -205,14 +205,14 @@ class Releaser:
             return None
         task = self.cloud.export_task(self.release.task_id)
         if task.lifecycle in ("PENDING", "EXECUTING", "CANCELING"):
-            return self._wait(f"the export task {self.release.task_id} is {task.lifecycle.lower()}", COPY_PATIENCE)
+            return self._wait(f"the export task {self.release.task_id} is {task.lifecycle.lower()}", COPY_TIMEOUT)
         if problem := proof.task_problem(task):
             return self._give_up(problem)
         return self._enter_deleting_with_proof(lustre)
 
     def _start_task(self, lustre: LustreState) -> None:
         # First, so that a call that FSx keeps refusing cannot leave automatic export off for ever.
-        self._wait("automatic export is not yet switched off for the export task", PATIENCE)
+        self._wait("automatic export is not yet switched off for the export task", TIMEOUT)
         if self.release.phase != "exporting":
             return
         links = proof.exporting_links(self.cloud.links(lustre.file_system_id))
@@ -229,7 +229,7 @@ class Releaser:
         paused = self.release.paused_exports
         lustre = self.records.get_if_readable(LustreState, CLUSTER) if paused else None
         # After that long, each ordinary pass goes on trying, and `up` need wait no more.
-        overdue = self.now - self.release.phase_since > PATIENCE
+        overdue = self.now - self.release.phase_since > TIMEOUT
         links = self.cloud.links(lustre.file_system_id) if lustre and not overdue else []
         # A link that is being updated may still show the events that it is about to lose.
         unsettled = [
@@ -251,9 +251,9 @@ class Releaser:
         if stack is None:
             return self._enter("done", problem="", paused_exports={})
         if stack.busy:
-            return self._wait(f"{stack.name} is being deleted", COPY_PATIENCE)
+            return self._wait(f"{stack.name} is being deleted", COPY_TIMEOUT)
         lustre = self._lustre(stack)
-        if self.objection and not self.release.deletions_asked:
+        if self.reason_to_cancel and not self.release.deletions_asked:
             return self._give_up("")
         if lustre and not self.release.waived and not stack.never_completed:
             written = lustre.writer_seen_at is not None and lustre.drained_at is None

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import contextlib
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.lease import lease
-from gpuyard.cluster.records import CLUSTER, TeardownHeartbeat
-from gpuyard.durations import MINUTE
+from gpuyard.state.lease import lease
+from gpuyard.state.records import CLUSTER, TeardownHeartbeat
 from gpuyard.teardown.alerts import REPEAT_AFTER, Alerts
 from gpuyard.teardown.cloud import Cloud
 from gpuyard.teardown.policy import Policy
-from gpuyard.teardown.run import Outcome, Pass
+from gpuyard.teardown.reconciler import Outcome, Reconciler
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import MINUTE
 
 # A person's command holds the lease for a second or two.
-_PATIENCE_SECONDS = 15
+_LEASE_TIMEOUT_SECONDS = 15
 
 
 def scheduled_pass(
-    cloud: Cloud, policy: Policy, clock: Clock, system_clock: Clock, patience: float = _PATIENCE_SECONDS
+    cloud: Cloud, policy: Policy, clock: Clock, system_clock: Clock, timeout: float = _LEASE_TIMEOUT_SECONDS
 ) -> Outcome:
     started_at = clock.now()
     try:
-        with lease(cloud.table, patience, system_clock) as held:
-            outcome = Pass(cloud, policy, clock, held).run()
+        with lease(cloud.table, timeout, system_clock) as held:
+            outcome = Reconciler(cloud, policy, clock, held).run()
         cloud.table.put(TeardownHeartbeat(CLUSTER, system_clock.now()))
     except Exception as error:
         _remind(cloud, policy, started_at, str(error))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime, timezone
 
-from gpuyard.cluster.records import CLUSTER, LustreState, PoolSettings, Spend
-from gpuyard.cluster.state import Records
-from gpuyard.durations import DAY, HOUR, MINUTE
+from gpuyard.state.records import CLUSTER, LustreState, PoolSettings, Spend
+from gpuyard.state.table import Records
 from gpuyard.teardown.policy import Policy
+from gpuyard.util.durations import DAY, HOUR, MINUTE
 
 _LONGEST_ORDINARY_GAP = 5 * MINUTE
 

@@ -5,19 +5,19 @@ import math
 from dataclasses import replace
 
 from gpuyard import CLUSTER_REVISION
-from gpuyard.cluster.groups import Group, Instance
-from gpuyard.cluster.lease import LEASE_SECONDS
-from gpuyard.cluster.metrics import PERIOD, Load
-from gpuyard.cluster.records import CONTROL_PARTITION
-from gpuyard.cluster.reservations import Block
-from gpuyard.cluster.stacks import Stack
-from gpuyard.cluster.state import ConflictError, Records, UnreadableRecordError
-from gpuyard.errors import OperationError
-from gpuyard.jobs.records import Progress, Standing
-from gpuyard.jobs.sagemaker.records import observe
-from gpuyard.names import REVISION_OUTPUT, Names
-from gpuyard.teardown.cloud import Cloud, ExportTask, Link, MissingEventLogError, Task
+from gpuyard.aws.groups import Group, Instance
+from gpuyard.aws.metrics import PERIOD, Load
+from gpuyard.aws.reservations import Reservation
+from gpuyard.aws.stacks import Stack
+from gpuyard.backends.sagemaker.records import observe
+from gpuyard.state.job_records import JobSnapshot, Progress
+from gpuyard.state.lease import LEASE_SECONDS
+from gpuyard.state.records import CONTROL_PARTITION
+from gpuyard.state.table import ConflictError, Records, UnreadableRecordError
+from gpuyard.teardown.cloud import Association, Cloud, ExportTask, MissingEventLogError, Task
 from gpuyard.teardown.observe import Reports
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import REVISION_OUTPUT, Names
 from tests.support.simulation.judge import judge_deletion, judge_park, judge_start, judge_wake, require
 from tests.support.simulation.parts import EVENTS
 
@@ -99,8 +99,8 @@ class SimulatedCloud:
         return Reports({node: report for node, report in shown.items() if node not in damaged}, damaged)
 
     @aws_call
-    def standing(self, job):
-        return Standing(job, self.world.progress.get(job.id) or Progress(job.id))
+    def snapshot(self, job):
+        return JobSnapshot(job, self.world.progress.get(job.id) or Progress(job.id))
 
     def observed(self, job, now):
         return job if job.is_settled else observe(job, self._describe_training_job(job.name), now)
@@ -158,7 +158,7 @@ class SimulatedCloud:
     def block(self, name):
         block, now = self.world.pools[name].block, self.world.time
         if block is None:
-            return Block(self.world.pools[name].reservation_state, 0, math.inf)
+            return Reservation(self.world.pools[name].reservation_state, 0, math.inf)
         state = "scheduled" if now < block.starts_at else "active" if now < block.ends_at else "expired"
         return replace(block, state=state)
 
@@ -200,7 +200,9 @@ class SimulatedCloud:
     def links(self, file_system_id):
         fs, now = self.world.file_system, self.world.time
         folders = fs.exports.items() if fs else ()
-        return [Link(name, name, fs.lifecycle, EVENTS, events, age=now - fs.created_at) for name, events in folders]
+        return [
+            Association(name, name, fs.lifecycle, EVENTS, events, age=now - fs.created_at) for name, events in folders
+        ]
 
     @aws_call
     def file_system_exists(self, file_system_id):

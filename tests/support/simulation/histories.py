@@ -2,12 +2,12 @@
 
 import random
 
+from gpuyard.aws.reservations import Reservation
 from gpuyard.cluster.parts import TeardownFault
-from gpuyard.cluster.records import PoolState, Release
-from gpuyard.cluster.reservations import Block
-from gpuyard.durations import DAY, HOUR
-from gpuyard.errors import OperationError
+from gpuyard.state.records import PoolState, Release
 from gpuyard.teardown.policy import Policy, WarmHours
+from gpuyard.util.durations import DAY, HOUR
+from gpuyard.util.errors import OperationError
 from tests.support.simulation import DAMAGED, EVENTS, MONDAY, World
 from tests.support.simulation.judge import is_prepaid, is_warm, limit_passed, require
 from tests.support.simulation.people import Interrupt, Person
@@ -43,7 +43,9 @@ def random_world(dice):
     for name in ("a", "b")[: dice.choice((1, 1, 2))]:
         purchase = dice.choice(["on-demand"] * 4 + ["spot"] * 4 + ["reservation", "capacity-block"])
         starts_at = MONDAY + 60 * dice.randint(-5, 8)
-        block = Block("", starts_at, starts_at + 60 * dice.randint(45, 65)) if purchase == "capacity-block" else None
+        block = (
+            Reservation("", starts_at, starts_at + 60 * dice.randint(45, 65)) if purchase == "capacity-block" else None
+        )
         truth = {
             "boots_broken": dice.random() < 0.07,
             "boot_seconds": dice.choice((0, 60, 120)),

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from gpuyard.cluster.metrics import PERIOD
-from gpuyard.cluster.records import LustreState, Release
-from gpuyard.jobs.records import Job
+from gpuyard.aws.metrics import PERIOD
+from gpuyard.state.job_records import Job
+from gpuyard.state.records import LustreState, Release
 from gpuyard.teardown.cloud import ExportTask
 
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from gpuyard.cluster.records import PoolSettings
-from gpuyard.cluster.reservations import Block
+from gpuyard.aws.reservations import Reservation
+from gpuyard.state.records import PoolSettings
 
 EVENTS = ["NEW", "CHANGED", "DELETED"]
 
@@ -28,7 +28,7 @@ class Node:
 @dataclass
 class Pool:
     settings: PoolSettings
-    block: Block | None = None
+    block: Reservation | None = None
     desired: int = 0
     capacity: float = math.inf
     boots_broken: bool = False

@@ -1,4 +1,4 @@
-"""People's commands, carried out by the real `Operator` on a simulated cluster.
+"""People's commands, carried out by the real `ClusterHandle` on a simulated cluster.
 
 Each command has a thread, so that it can be left waiting at any line. Only one thread runs at a time, and which one
 is up to the history, so a seed still fixes everything.
@@ -10,10 +10,10 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
-from gpuyard.cluster.operation import LAPSES_AFTER
-from gpuyard.cluster.operator import Operator
-from gpuyard.errors import OperationError
-from gpuyard.jobs.submit import Submission, cancel
+from gpuyard.backends.ec2.client import Submission, cancel
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.state.operation import LAPSES_AFTER
+from gpuyard.util.errors import OperationError
 from tests.support.jobs import job_record
 from tests.support.simulation.parts import Actor
 from tests.support.simulation.world import Crash
@@ -60,7 +60,7 @@ class Person(Actor):
     def _live(self):
         try:
             self._await_turn()
-            self._carry_out(SimulatedOperator(self))
+            self._carry_out(SimulatedClusterHandle(self))
             self.outcome = "done"
         except OperationError as error:
             self.outcome = str(error)
@@ -126,7 +126,7 @@ class Person(Actor):
                 records.save(replace(operation, until=0))
 
 
-class SimulatedOperator(Operator):
+class SimulatedClusterHandle(ClusterHandle):
     """Stands in for the stored profile, the CDK CLI and the thread that renews an operation, and for nothing else."""
 
     def __init__(self, person):

@@ -3,9 +3,11 @@
 import contextlib
 from dataclasses import replace
 
-from gpuyard.cluster.lease import BusyError, lease
-from gpuyard.cluster.metrics import PERIOD
-from gpuyard.cluster.records import (
+from gpuyard.aws.metrics import PERIOD
+from gpuyard.lambdas.lustre_guard import require_proof
+from gpuyard.state.job_records import CANCELLED, Job, Progress
+from gpuyard.state.lease import BusyError, lease
+from gpuyard.state.records import (
     CLUSTER,
     LeaseRecord,
     LustreState,
@@ -15,12 +17,10 @@ from gpuyard.cluster.records import (
     PoolState,
     Release,
 )
-from gpuyard.errors import OperationError
-from gpuyard.jobs.records import CANCELLED, Job, Progress
 from gpuyard.teardown.cloud import ExportTask
 from gpuyard.teardown.commands import Commands
-from gpuyard.teardown.guard_resource import require_proof
 from gpuyard.teardown.scheduled import scheduled_pass
+from gpuyard.util.errors import OperationError
 from tests.support.simulation.cloud import DAMAGED, SimulatedCloud
 from tests.support.simulation.judge import judge_beginning_of_release, judge_stop, require
 from tests.support.simulation.parts import EVENTS, Actor, FileSystem, Node, Pool
@@ -266,7 +266,7 @@ class World:
     def run_pass(self):
         """The Lambda's pass. None if it did not run, crashed, or could not begin."""
         with self.acting_as(Actor()), contextlib.suppress(Crash, OperationError):
-            return scheduled_pass(self.cloud, self.policy, self, self, patience=0) if self.teardown_works else None
+            return scheduled_pass(self.cloud, self.policy, self, self, timeout=0) if self.teardown_works else None
         return None
 
     def minutes(self, count):
@@ -278,7 +278,7 @@ class World:
     def ask(self, command, *arguments, **options):
         """What a command does in one lease. False if it has to wait for the lease."""
         try:
-            with self._undisturbed(Actor((command, *arguments))), lease(self.cloud, patience=0, clock=self) as held:
+            with self._undisturbed(Actor((command, *arguments))), lease(self.cloud, timeout=0, clock=self) as held:
                 getattr(Commands(self.cloud, self.policy, held, self.time), command)(*arguments, **options)
         except BusyError:
             return False

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gpuyard.clock import Clock
-from gpuyard.durations import MINUTE
-from gpuyard.jobs import launcher
-from gpuyard.jobs.records import Failure, Interruption, Job
-from gpuyard.node.job.board import Board
+from gpuyard.node.checkpoints.saving import Saver
 from gpuyard.node.job.processes import Processes
-from gpuyard.node.job.saving import Saver
+from gpuyard.node.job.state_client import JobStateClient
+from gpuyard.runtime import launcher
+from gpuyard.state.job_records import Failure, Interruption, Job
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import MINUTE
 
 _LOOK_SECONDS, _UNTROUBLED_LOOK_SECONDS = 0.5, 2
 # The rank with the real error gets this long to print it and end, or another would be blamed.
@@ -41,7 +41,7 @@ class Attempt:
     part: Part
     ranks: int
     processes: Processes
-    board: Board
+    state_client: JobStateClient
     clock: Clock
     # What is wrong with this node, as last seen or after a fresh look.
     trouble: Callable[[bool], Trouble | None]
@@ -51,10 +51,10 @@ class Attempt:
 
     def _order(self) -> Literal["running", "saving", "killing", "over"]:
         """A job runs on while the table cannot be read."""
-        if (standing := self.board.standing) is None:
+        if (snapshot := self.state_client.snapshot) is None:
             return "running"
-        progress = standing.progress
-        if not standing.is_live or (standing.job.id, progress.attempt) != (self.part.job.id, self.part.attempt):
+        progress = snapshot.progress
+        if not snapshot.is_live or (snapshot.job.id, progress.attempt) != (self.part.job.id, self.part.attempt):
             return "over"
         return "over" if progress.phase == "waiting" else progress.phase
 
@@ -68,7 +68,9 @@ class Attempt:
             order, trouble = self._order(), self.trouble(False)
             self._obey(order, trouble, saver)
             self._report(saver, "running")
-            self.board.await_change(_UNTROUBLED_LOOK_SECONDS if order == "running" and not trouble else _LOOK_SECONDS)
+            self.state_client.await_change(
+                _UNTROUBLED_LOOK_SECONDS if order == "running" and not trouble else _LOOK_SECONDS
+            )
         orderly = self.is_sound()
         if not orderly:
             self._report(saver, "running")
@@ -84,7 +86,7 @@ class Attempt:
         on_saved()
         while self._order() != "over":
             self._report(saver, "exited", orderly=orderly and not saver.lost_a_checkpoint)
-            self.board.await_change(_LOOK_SECONDS)
+            self.state_client.await_change(_LOOK_SECONDS)
         self._hear_of_others(saver)
         # Only now, since the first node's torchrun serves the other nodes' ranks until they have ended too.
         self.processes.kill()
@@ -142,8 +144,8 @@ class Attempt:
         return "failure", f"rank {first.rank} ended on a {first.outside_signal} that gpuyard did not send"
 
     def _hear_of_others(self, saver: Saver) -> None:
-        if (standing := self.board.standing) and standing.job.id == self.part.job.id:
-            saver.others_saved_through(standing.progress.saved_through)
+        if (snapshot := self.state_client.snapshot) and snapshot.job.id == self.part.job.id:
+            saver.others_saved_through(snapshot.progress.saved_through)
 
     def _report(self, saver: Saver, state: str, **more: Any) -> None:
         self._hear_of_others(saver)
@@ -153,7 +155,7 @@ class Attempt:
         # Uploading what an ended attempt has left is no hang.
         quiet_seconds = 0 if len(exits) == self.ranks else max(time.time() - max(lively_at, saver.written_at), 0)
         interruption, detail = self._interruption() or (None, "")
-        self.board.report(
+        self.state_client.report(
             self.part.job,
             self.part.attempt,
             state=state,

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gpuyard.clock import Clock
-from gpuyard.cluster.state import ConflictError, Records, StateTable
-from gpuyard.jobs.attempts import LOST_WITH_EVIDENCE_AFTER, Seen, advance, ready_nodes
-from gpuyard.jobs.records import KEPT_FOR, Job, Placement, Progress, Roster, RunnerReport
-from gpuyard.wording import count
+from gpuyard.node.job.attempts import LOST_WITH_EVIDENCE_AFTER, Seen, advance, ready_nodes
+from gpuyard.state.job_records import KEPT_FOR, Job, PoolTopology, Progress, Roster, RunnerReport
+from gpuyard.state.table import ConflictError, Records, StateTable
+from gpuyard.util.clock import Clock
+from gpuyard.util.wording import count
 
 _BEAT_SECONDS, _TAKE_OVER_AFTER = 3, 10
 # While the ranks run and the nodes look less often.
@@ -44,9 +44,9 @@ class Leader:
         self._in_contact_since = self._in_contact_since or time.monotonic()
         is_running = progress.phase == "running"
         beat = _RUNNING_BEAT_SECONDS if is_running else _BEAT_SECONDS
-        patience = _RUNNING_TAKE_OVER_AFTER if is_running else _TAKE_OVER_AFTER
+        timeout = _RUNNING_TAKE_OVER_AFTER if is_running else _TAKE_OVER_AFTER
         if progress.leader != self._node:
-            if progress.leader and self._silence(job.id, progress.beat) < patience:
+            if progress.leader and self._silence(job.id, progress.beat) < timeout:
                 return progress
             # Before reading every node's report, or all the nodes that find no leader would read them at once.
             if (claimed := self._save_as_leader(progress, records)) is None:
@@ -83,7 +83,7 @@ class Leader:
             self._roster = self._table.get(Roster, progress.roster)
         # In an attempt it serves only as evidence that a silent node is gone.
         all_heard = progress.phase != "waiting" and max(silence.values(), default=0) < LOST_WITH_EVIDENCE_AFTER
-        placement = None if all_heard else self._table.get_if_readable(Placement, job.pool)
+        placement = None if all_heard else self._table.get_if_readable(PoolTopology, job.pool)
         seen = Seen(self._clock.now(), job, reports, silence, placement, self._roster, 0, secrets.token_hex(6))
         whole = progress.phase == "waiting" and len(ready_nodes(progress, seen)) >= job.nodes
         self._whole_since = (self._whole_since or time.monotonic()) if whole else None

@@ -13,11 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuyard.cluster import codec
-from gpuyard.jobs import launcher
-from gpuyard.jobs.records import Failure
 from gpuyard.node.config import JOB_UID, JOB_USER
 from gpuyard.node.system import System, is_locked, scope_command
+from gpuyard.runtime import launcher
+from gpuyard.state.job_records import Failure
+from gpuyard.util import codec
 
 _LOCK, _KILLED = "lock", "killed"
 # Where the Deep Learning images that come with PyTorch have it.

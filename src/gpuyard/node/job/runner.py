@@ -11,26 +11,26 @@ from dataclasses import dataclass, field, replace
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from gpuyard.cluster import codec
-from gpuyard.cluster.records import NodeReport
-from gpuyard.durations import MINUTE
-from gpuyard.jobs import launcher
-from gpuyard.jobs.records import Job, Progress, Roster
-from gpuyard.names import Names
 from gpuyard.node.agent import Agent
+from gpuyard.node.checkpoints.mirror_saver import MirrorSaver, MirrorTerms
+from gpuyard.node.checkpoints.saving import Saver
 from gpuyard.node.health import Health
 from gpuyard.node.job.attempt import Attempt, Part, Trouble
-from gpuyard.node.job.board import Board
 from gpuyard.node.job.leader import Leader
-from gpuyard.node.job.mirror_saver import MirrorSaver, MirrorTerms
 from gpuyard.node.job.output import OutputShipper
 from gpuyard.node.job.processes import Processes
-from gpuyard.node.job.saving import Saver
-from gpuyard.node.job.workplace import BuildError, Workplace
+from gpuyard.node.job.state_client import JobStateClient
+from gpuyard.node.job.workspace import BuildError, JobWorkspace
 from gpuyard.node.log import LogStream, NodeLog
 from gpuyard.node.metadata import read_metadata, spot_notice
 from gpuyard.node.repeat import repeat
 from gpuyard.node.system import NodeError
+from gpuyard.runtime import launcher
+from gpuyard.state.job_records import Job, Progress, Roster
+from gpuyard.state.records import NodeReport
+from gpuyard.util import codec
+from gpuyard.util.durations import MINUTE
+from gpuyard.util.names import Names
 
 _PART_FILE = "/var/lib/gpuyard/attempt.json"
 _HEALTH_SECONDS = 30
@@ -64,7 +64,7 @@ class Runner:
         self._health = Health(agent.config, agent.system, agent.clock)
         leader = Leader(agent.table, self._node, agent.clock, self._tell)
         address = functools.cache(lambda: read_metadata("local-ipv4"))
-        self._board = Board(agent.table, agent.config.pool, self._node, address, leader)
+        self._state_client = JobStateClient(agent.table, agent.config.pool, self._node, address, leader)
         self._events = ThreadPoolExecutor(1)
         self._event_log = functools.lru_cache(maxsize=1)(self._open_event_log)
         self._readiness = _Readiness(("", 0))
@@ -72,7 +72,7 @@ class Runner:
         agent.has_unsaved_work = self._system.path(_PART_FILE).exists()
 
     def start(self) -> None:
-        repeat(self._board.poll, self._board.poll_seconds, self._board.wake)
+        repeat(self._state_client.poll, self._state_client.poll_seconds, self._state_client.wake)
         repeat(self._step, lambda: 0, pause_after_failure=2)
         repeat(self._check_health, lambda: _HEALTH_SECONDS / self._clock.pace)
         repeat(self._check_spot, lambda: max(_SPOT_SECONDS / self._clock.pace, 1))
@@ -84,11 +84,11 @@ class Runner:
         self._events.submit(lambda: self._event_log(job.id).write(f"gpuyard: {line}"))
 
     def _check_health(self) -> None:
-        if self._board.live:
+        if self._state_client.live:
             self._health.check()
 
     def _check_spot(self) -> None:
-        if self._board.live and self._spot_notice is None:
+        if self._state_client.live and self._spot_notice is None:
             self._spot_notice = spot_notice()
 
     def _trouble(self, look_afresh: bool) -> Trouble | None:
@@ -101,33 +101,33 @@ class Runner:
     def _step(self) -> None:
         if self._system.path(_PART_FILE).exists():
             part = codec.decode(Part, self._system.path(_PART_FILE).read_text())
-            return self._see_through(part, self._workplace(part.job).processes(f"attempt-{part.attempt}"))
+            return self._see_through(part, self._workspace(part.job).processes(f"attempt-{part.attempt}"))
         self._give_node_up_if_unfit()
-        if live := self._board.live:
+        if live := self._state_client.live:
             try:
                 self._serve(live.job, live.progress)
             except _UnwantedError:
                 return None
-        return self._board.await_change(1)
+        return self._state_client.await_change(1)
 
     def _give_node_up_if_unfit(self) -> None:
         """Only between attempts, since a failed node is terminated with whatever it has not uploaded."""
         if self._health.fault and self._agent.boot_report.status == "ready":
             self._on_failed(replace(self._agent.boot_report, status="failed", detail=self._health.fault))
 
-    def _workplace(self, job: Job) -> Workplace:
+    def _workspace(self, job: Job) -> JobWorkspace:
         def go_on() -> None:
-            if (live := self._board.live) is None or live.job.id != job.id:
+            if (live := self._state_client.live) is None or live.job.id != job.id:
                 raise _UnwantedError
 
-        return Workplace(self._config, self._system, self._agent.aws, job, go_on)
+        return JobWorkspace(self._config, self._system, self._agent.aws, job, go_on)
 
     def _serve(self, job: Job, progress: Progress) -> None:
         if self._readiness.key != (job.id, progress.attempt):
             self._readiness = _Readiness((job.id, progress.attempt))
-        ready, report = self._readiness, functools.partial(self._board.report, job, progress.attempt)
+        ready, report = self._readiness, functools.partial(self._state_client.report, job, progress.attempt)
         if progress.roster and ready.roster is None:
-            ready.roster = self._board.roster(progress.roster)
+            ready.roster = self._state_client.roster(progress.roster)
             if ready.roster is None:
                 # Whether this node takes part is not known yet, so its last report stands.
                 return None
@@ -139,7 +139,7 @@ class Runner:
             # Much may have happened meanwhile.
             if ready.secrets is not None and progress.phase == "waiting" and not self._trouble(False):
                 report(state="ready")
-            return self._board.hurry()
+            return self._state_client.hurry()
         interruption, detail = self._trouble(False) or (None, str(ready.broken or ""))
         if roster and (detail or progress.phase != "running"):
             return report(state="exited", interruption=interruption or ("unfit" if detail else None), detail=detail)
@@ -152,20 +152,20 @@ class Runner:
 
     def _get_ready(self, job: Job, progress: Progress, ready: _Readiness) -> None:
         def on_step(step: str) -> None:
-            self._board.report(job, progress.attempt, detail=step)
+            self._state_client.report(job, progress.attempt, detail=step)
 
-        workplace, give_up_at = self._workplace(job), self._clock.monotonic() + _RETRIED_FOR
+        workspace, give_up_at = self._workspace(job), self._clock.monotonic() + _RETRIED_FOR
         for tries in itertools.count(1):
             try:
                 on_step("checking its health")
                 if self._health.check():
                     return
-                workplace.prepare(on_step)
+                workspace.prepare(on_step)
                 on_step("fetching the checkpoints")
                 if job.spec.imported_since is not None and progress.attempt == 1:
-                    workplace.await_import(job.spec.imported_since, self._clock)
-                workplace.restore()
-                ready.secrets = workplace.read_secrets()
+                    workspace.await_import(job.spec.imported_since, self._clock)
+                workspace.restore()
+                ready.secrets = workspace.read_secrets()
                 return
             except (NodeError, BotoCoreError, ClientError, OSError, EOFError) as error:
                 problem = error if isinstance(error, NodeError) else NodeError(f"it cannot be set up: {error}")
@@ -174,18 +174,18 @@ class Runner:
             if is_final if progress.attempt == 1 else self._clock.monotonic() >= give_up_at:
                 ready.broken = problem
                 return
-            if tries >= _TRIES and (live := self._board.live) and live.progress.any_ready:
+            if tries >= _TRIES and (live := self._state_client.live) and live.progress.any_ready:
                 self._health.condemn(f"the job {job.spec.name} starts on other nodes, but not here: {problem}")
                 return
             on_step(f"trying again: {problem}"[:300])
             self._clock.sleep(_PAUSE_SECONDS)
-            workplace.go_on()
+            workspace.go_on()
 
     def _take_part(self, job: Job, attempt: int, roster: Roster, secrets: dict[str, str]) -> None:
         part = Part(job, attempt, roster.nodes.index(self._node), time.time())
         self._agent.has_unsaved_work = True
         self._system.write(_PART_FILE, codec.encode(part), mode=0o600)
-        processes = self._workplace(job).start(
+        processes = self._workspace(job).start(
             f"attempt-{attempt}",
             "node",
             secrets,
@@ -197,12 +197,12 @@ class Runner:
         self._see_through(part, processes)
 
     def _see_through(self, part: Part, processes: Processes) -> None:
-        job, workplace = part.job, self._workplace(part.job)
+        job, workspace = part.job, self._workspace(part.job)
         attempt = Attempt(
-            part, self._config.gpus, processes, self._board, self._clock, self._trouble, self._health.condemn
+            part, self._config.gpus, processes, self._state_client, self._clock, self._trouble, self._health.condemn
         )
         if job.spec.storage.lustre:
-            folder = workplace.checkpoints if part.node_rank < _LUSTRE_WATCHERS else None
+            folder = workspace.checkpoints if part.node_rank < _LUSTRE_WATCHERS else None
             saver = Saver(self._system, self._clock, folder, part.started_at)
         else:
             terms = MirrorTerms(
@@ -211,7 +211,7 @@ class Runner:
                 lambda t: self._tell(job, f"warning: {t}"),
                 processes.folder / "lost",
             )
-            saver = MirrorSaver(self._system, self._clock, workplace.checkpoint_mirror(), part.started_at, terms)
+            saver = MirrorSaver(self._system, self._clock, workspace.checkpoint_mirror(), part.started_at, terms)
         stream = LogStream(self._agent.aws, self._log_group, f"{job.id}/node-{part.node_rank}/{self._node}")
         shipper = OutputShipper(stream, processes.folder / launcher.OUTPUT)
         saver.start()

@@ -11,8 +11,8 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-from gpuyard.cluster import codec
-from gpuyard.jobs.records import RunnerReport
+from gpuyard.state.job_records import RunnerReport
+from gpuyard.util import codec
 
 # Up to this size, a pool stays under the limits without taking turns or shortening its reports.
 SMALL_POOL_NODES = 16

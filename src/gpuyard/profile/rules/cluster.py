@@ -10,7 +10,7 @@ from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.regions import is_zone_of, zone_id_prefix
 from gpuyard.profile.findings import Finding, shown
 from gpuyard.profile.model import Network, Profile
-from gpuyard.wording import listing, nearest
+from gpuyard.util.wording import listing, nearest
 
 # Of AWS's 50, gpuyard uses gpuyard:cluster, gpuyard:pool and Name.
 MAX_TAGS = 47

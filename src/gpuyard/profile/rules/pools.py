@@ -6,22 +6,20 @@ from collections.abc import Iterator
 
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.images import PRESET_SNAPSHOT_GIB, PRESETS
-from gpuyard.hardware.purchase import purchase_objections
+from gpuyard.hardware.purchase import purchase_problems
 from gpuyard.hardware.regions import is_zone_id, is_zone_of
 from gpuyard.profile.findings import Finding
 from gpuyard.profile.model import Pool, Profile
 from gpuyard.profile.setup_script import read_setup_script
 from gpuyard.profile.values import BadValueError
-from gpuyard.wording import listing
+from gpuyard.util.wording import listing
 
 # (default quota, highest quota), less what gpuyard attaches itself.
 _ATTACHMENT_LIMITS = {"security_groups": (5 - 2, 16 - 2), "policies": (10, 25)}
 
 
 def purchase(pool: Pool, profile: Profile) -> Iterator[Finding]:
-    for objection in purchase_objections(
-        pool.purchase, pool.reservation_id, pool.placement_group, pool.on_demand_nodes
-    ):
+    for objection in purchase_problems(pool.purchase, pool.reservation_id, pool.placement_group, pool.on_demand_nodes):
         yield Finding((objection.argument,), objection.problem, objection.fix)
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuyard.cost.estimate import sagemaker_price
-from gpuyard.durations import duration_text, parse_duration
 from gpuyard.hardware import sagemaker as facts
 from gpuyard.profile.findings import Finding
 from gpuyard.profile.model import Profile
+from gpuyard.profile.prices import sagemaker_price
+from gpuyard.util.durations import duration_text, parse_duration
 
 _SECTION = "sagemaker"
 

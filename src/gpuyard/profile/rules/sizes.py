@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpuyard.profile.findings import Finding, KeyPath, shown
 from gpuyard.profile.model import Profile
-from gpuyard.wording import count
+from gpuyard.util.wording import count
 
 MAX_TEMPLATE_BYTES = 1_000_000
 MAX_RESOURCES = 500

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuyard.hardware import lustre as fsx
-from gpuyard.jobs.contract import dataset_variable
-from gpuyard.names import EXPORTED_FOLDERS
 from gpuyard.profile.findings import Finding
 from gpuyard.profile.model import Profile
+from gpuyard.runtime.contract import dataset_variable
+from gpuyard.util.names import EXPORTED_FOLDERS
 
 _LUSTRE = ("storage", "lustre")
 _DATASETS = ("storage", "datasets")

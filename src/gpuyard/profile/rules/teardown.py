@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuyard.cost.estimate import lustre_hourly_usd, node_costs
 from gpuyard.hardware.regions import BUDGET_REGIONS
 from gpuyard.profile.findings import Finding
 from gpuyard.profile.model import Profile
+from gpuyard.profile.prices import lustre_hourly_usd, node_costs
 from gpuyard.profile.time_values import NEVER
 
 _CAP = ("teardown", "monthly_cap_usd")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from gpuyard.durations import parse_duration
 from gpuyard.sandbox.cloudformation.providers import RECORDED_ONLY, Provider, Request
 from gpuyard.sandbox.settings import ACCOUNT
 from gpuyard.sandbox.world import Json
+from gpuyard.util.durations import parse_duration
 
 
 def _put_rule(request: Request) -> Json:

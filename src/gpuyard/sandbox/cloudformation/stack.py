@@ -13,7 +13,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from gpuyard.cluster.aws import error_code
+from gpuyard.aws.clients import error_code
 from gpuyard.sandbox.cloudformation.providers import Request, Services
 from gpuyard.sandbox.cloudformation.registry import provider_for
 from gpuyard.sandbox.cloudformation.template import Resolver, TemplateError, in_order, needs

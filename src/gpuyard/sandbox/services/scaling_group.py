@@ -9,8 +9,8 @@ from typing import Any
 
 from moto.autoscaling import models
 
-from gpuyard.clock import iso_time
 from gpuyard.sandbox.world import Json, World, new_id
+from gpuyard.util.clock import iso_time
 
 _SECONDS_BETWEEN_RECORDED_FAILURES = 60
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from gpuyard.jobs.sagemaker.records import LOG_GROUP
+from gpuyard.backends.sagemaker.records import LOG_GROUP
 from gpuyard.sandbox.kill import kill_marked
 from gpuyard.sandbox.machine import LOOPBACK, SHARED_COMPUTER
 from gpuyard.sandbox.services.lustre_link import LinkedFolder

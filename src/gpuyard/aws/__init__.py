@@ -1,0 +1,1 @@
+"""Clients of AWS's services, which turn their answers into plain data."""

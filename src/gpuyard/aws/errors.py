@@ -1,0 +1,63 @@
+"""One clear sentence for an error from AWS or its SDK."""
+
+from __future__ import annotations
+
+from botocore import exceptions
+from botocore.exceptions import BotoCoreError, ClientError
+
+from gpuyard.aws.clients import error_code, error_message
+
+_SIGN_IN = "Sign in again, for instance with `aws sso login`, or set AWS_PROFILE."
+_EXPIRED = ("ExpiredToken", "ExpiredTokenException", "RequestExpired")
+_REJECTED = (
+    "InvalidClientTokenId",
+    "UnrecognizedClientException",
+    "AuthFailure",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+)
+
+
+def is_denial(error: ClientError) -> bool:
+    return error_code(error) in (
+        "AccessDenied",
+        "AccessDeniedException",
+        "UnauthorizedOperation",
+        "AuthorizationError",
+    )
+
+
+def is_from_aws(error: Exception) -> bool:
+    """For exported credentials that are past their AWS_CREDENTIAL_EXPIRATION, botocore raises a plain RuntimeError."""
+    return isinstance(error, BotoCoreError | ClientError) or _has_expired_by_date(error)
+
+
+def _has_expired_by_date(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and "credentials are still expired" in str(error)
+
+
+def describe_problem(error: Exception) -> str:
+    if _has_expired_by_date(error):
+        return f"Your AWS credentials have expired. {_SIGN_IN}"
+    if isinstance(error, ClientError):
+        # EC2 appends hundreds of characters that only `sts decode-authorization-message` can read.
+        code, message = (
+            error_code(error),
+            error_message(error).partition(" Encoded authorization")[0].rstrip("."),
+        )
+        if code in _EXPIRED:
+            return f"Your AWS credentials have expired. {_SIGN_IN}"
+        if code in _REJECTED:
+            return f"AWS does not accept your credentials, or this region is not enabled for the account. {_SIGN_IN}"
+        if is_denial(error):
+            return f"AWS denied {error.operation_name}: {message}. Ask for that permission, or use another role."
+        return f"{error.operation_name} failed with {code}: {message}."
+    if isinstance(error, exceptions.NoCredentialsError):
+        return f"There are no AWS credentials. {_SIGN_IN} To try without an account, use `gpuyard sandbox`."
+    if isinstance(error, exceptions.SSOError | exceptions.TokenRetrievalError | exceptions.CredentialRetrievalError):
+        return f"Your AWS credentials have expired or cannot be fetched. {_SIGN_IN}"
+    if isinstance(error, exceptions.NoRegionError):
+        return "No region is set. Give --region, or name the cluster by its profile."
+    if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+        return f"AWS cannot be reached: {error}. Check your network and the region."
+    return str(error)

@@ -1,0 +1,92 @@
+"""CloudWatch metrics of instances and file systems, and what EC2's own say about a node that cannot be read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from gpuyard.aws.clients import Aws
+from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
+
+# EC2's basic monitoring has a point every five minutes, and the latest two may not be there yet.
+PERIOD = 300
+_DELAY = 2 * PERIOD
+_QUERIES_PER_CALL = 500
+_LOAD_METRICS = (("CPUUtilization", "Maximum"), ("NetworkIn", "Sum"), ("NetworkOut", "Sum"))
+
+# The namespace, the metric, a dimension, its value, and the statistic.
+Query = tuple[str, str, str, str, str]
+
+
+@dataclass(frozen=True)
+class Load:
+    """An instance's load in one period."""
+
+    cores: float
+    mib_per_second: float
+
+
+def read_series(aws: Aws, wanted: Sequence[Query], start: float, end: float) -> list[dict[float, float]]:
+    """For each query its values, by the start of their periods. None at all where CloudWatch's answer is partial."""
+    points: list[dict[float, float]] = [{} for _ in wanted]
+    complete: dict[int, bool] = {}
+    queries: list[Any] = [
+        {
+            "Id": f"q{index}",
+            "MetricStat": {
+                "Metric": {"Namespace": namespace, "MetricName": metric, "Dimensions": [{"Name": key, "Value": value}]},
+                "Period": PERIOD,
+                "Stat": statistic,
+            },
+        }
+        for index, (namespace, metric, key, value, statistic) in enumerate(wanted)
+    ]
+    for first in range(0, len(queries), _QUERIES_PER_CALL):
+        pages = aws.cloudwatch.get_paginator("get_metric_data").paginate(
+            MetricDataQueries=queries[first : first + _QUERIES_PER_CALL],
+            StartTime=datetime.fromtimestamp(start, timezone.utc),
+            EndTime=datetime.fromtimestamp(end, timezone.utc),
+        )
+        for result in pages.search("MetricDataResults[]"):
+            index = int(result["Id"][1:])
+            points[index].update(zip((at.timestamp() for at in result["Timestamps"]), result["Values"], strict=True))
+            complete[index] = result["StatusCode"] == "Complete"
+    return [series if complete.get(index) else {} for index, series in enumerate(points)]
+
+
+def required_periods(length: float, now: float) -> range:
+    """The starts of the periods that cover this length of time, up to the last one that EC2 must have published."""
+    end = int((now - _DELAY) // PERIOD * PERIOD)
+    return range(end - math.ceil(length / PERIOD) * PERIOD, end, PERIOD)
+
+
+def read_loads(
+    aws: Aws, instance_type: str, nodes: Sequence[str], start: float, end: float
+) -> dict[str, dict[float, Load]]:
+    """For each node, the periods for which EC2 has both its CPU and its network."""
+    types: list[Any] = [instance_type]
+    vcpus = aws.ec2.describe_instance_types(InstanceTypes=types)["InstanceTypes"][0]["VCpuInfo"]["DefaultVCpus"]
+    wanted = [("AWS/EC2", name, "InstanceId", node, statistic) for node in nodes for name, statistic in _LOAD_METRICS]
+    series, loads = iter(read_series(aws, wanted, start, end)), {}
+    for node in nodes:
+        cpu, received, sent = next(series), next(series), next(series)
+        loads[node] = {
+            at: Load(cpu[at] / 100 * vcpus, (received[at] + sent[at]) / PERIOD / 2**20)
+            for at in cpu.keys() & received.keys() & sent.keys()
+        }
+    return loads
+
+
+def doubt_of_idleness(loads: Mapping[str, Mapping[float, Load]], periods: range) -> str | None:
+    """Why these nodes cannot be called idle throughout, or None if they can. Later periods count where they exist."""
+    for node, by_period in loads.items():
+        if (cores := max((load.cores for load in by_period.values()), default=0)) >= CPU_CORES:
+            return f"EC2 shows {node} using {cores:.1f} cores"
+        if (rate := max((load.mib_per_second for load in by_period.values()), default=0)) >= NETWORK_MIB_PER_SECOND:
+            return f"EC2 shows {node} moving {rate:.1f} MiB/s"
+        if any(at not in by_period for at in periods):
+            return f"EC2's metrics of {node} have a gap"
+    return None

@@ -1,0 +1,30 @@
+"""Where a subnet's default route leads."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from gpuyard.aws.clients import Aws
+
+
+def default_route(aws: Aws, vpc: str, subnet: str | None) -> Literal["private", "public", "none"] | None:
+    tables = aws.ec2.get_paginator("describe_route_tables").paginate(Filters=[{"Name": "vpc-id", "Values": [vpc]}])
+    by_user = {
+        each.get("SubnetId", "main"): table
+        for table in tables.search("RouteTables[]")
+        for each in table["Associations"]
+        if each.get("Main") or "SubnetId" in each
+    }
+    if (table := by_user.get(subnet) or by_user.get("main")) is None:
+        return None
+    default = next(
+        (r for r in table["Routes"] if r.get("DestinationCidrBlock") == "0.0.0.0/0" and r.get("State") != "blackhole"),
+        None,
+    )
+    return "none" if default is None else "public" if default.get("GatewayId", "").startswith("igw-") else "private"
+
+
+def has_route_out(aws: Aws, vpc: str, subnet: str | None) -> bool | None:
+    """Whether an instance without a public address reaches the internet. None where the routes cannot be seen."""
+    route = default_route(aws, vpc, subnet)
+    return route and route == "private"

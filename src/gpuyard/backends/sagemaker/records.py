@@ -1,0 +1,131 @@
+"""What the state table holds about a SageMaker job, and how SageMaker's answers move it on. Pure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from gpuyard.state.job_records import CANCELLED, Failure, Outcome, Result
+from gpuyard.state.records import HISTORY_PARTITION, Record
+from gpuyard.util.durations import HOUR, MINUTE
+
+LOG_GROUP = "/aws/sagemaker/TrainingJobs"
+# The record is written before the job is created, so that no job can be unknown to the cap.
+_CREATED_WITHIN = 5 * MINUTE
+_BILLED_STEPS = ("Downloading", "DownloadingTrainingImage", "Training", "Uploading", "Stopping")
+_WAITING_STEPS = ("Starting", "Pending", "LaunchingMLInstances", "Interrupted")
+# As container.py writes it, behind SageMaker's own prefix and before its own suffix.
+_FAILURE = re.compile(
+    r"(?:rank (\d+)|torchrun|pip) on (\S+) ended with status (-?\d+)(.*?)(?:, exit code: \d+)?$", re.DOTALL
+)
+_LIMITS = {"MaxRuntimeExceeded": "max_runtime is reached", "MaxWaitTimeExceeded": "max_wait is reached"}
+
+
+@dataclass(frozen=True)
+class TrainingJob(Record):
+    """Under SageMaker's name for it. The cap touches no job that has no such record."""
+
+    kind: ClassVar[str] = "training-job"
+
+    job_name: str
+    command: list[str]
+    checkpoints: str
+    instance_type: str
+    nodes: int
+    purchase: str
+    node_usd: float | None
+    usd_is_lower_bound: bool
+    submitted_at: float
+    # By the system clock, to compare with the times of objects in S3.
+    created_at: float
+    # With spot, where SageMaker limits only the sum of waiting and running.
+    max_wait: float | None = None
+    waited_seconds: float = 0
+    # Why gpuyard has asked SageMaker to stop it.
+    stop_reason: str = ""
+    # SageMaker's secondary status, and its words for it.
+    step: str = ""
+    detail: str = ""
+    seen_at: float = 0
+    # Counted by gpuyard while it runs, and SageMaker's own figures once it has ended.
+    running_seconds: float = 0
+    billed_seconds: float | None = None
+    is_warm: bool = False
+    warm_seconds: float = 0
+    result: Result | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        return self.result is not None and not self.is_warm
+
+    @property
+    def prepaid(self) -> bool:
+        return self.purchase == "training-plan"
+
+    def usd_for(self, seconds: float) -> float:
+        return (self.node_usd or 0) * self.nodes * seconds / HOUR
+
+    @property
+    def usd(self) -> float:
+        """What spot saves is known only at the end, so until then this is too high."""
+        return self.usd_for(
+            (self.running_seconds if self.billed_seconds is None else self.billed_seconds) + self.warm_seconds
+        )
+
+    @property
+    def hourly_usd(self) -> float:
+        return self.usd_for(HOUR) if self.is_warm or (self.result is None and self.step in _BILLED_STEPS) else 0
+
+
+@dataclass(frozen=True)
+class PastTrainingJob(TrainingJob):
+    partition: ClassVar[str] = HISTORY_PARTITION
+
+
+def observe(job: TrainingJob, answer: Mapping[str, Any] | None, now: float) -> TrainingJob:
+    """`answer` is DescribeTrainingJob's, or None if SageMaker has no such job."""
+    if answer is None or answer["TrainingJobStatus"] == "Deleting":
+        if not job.step and now < job.submitted_at + _CREATED_WITHIN:
+            return job
+        reason = "it was deleted in SageMaker" if job.step else "SageMaker never created it"
+        return replace(job, is_warm=False, result=job.result or Result("failed", reason, now))
+    step, started = answer["SecondaryStatus"], answer.get("TrainingStartTime")
+    running = job.running_seconds
+    if started and step in _BILLED_STEPS:
+        running += max(now - max(job.seen_at, started.timestamp()), 0)
+    if step in _WAITING_STEPS and job.step in ("", *_WAITING_STEPS):
+        job = replace(job, waited_seconds=job.waited_seconds + max(now - (job.seen_at or job.submitted_at), 0))
+    detail = (answer.get("SecondaryStatusTransitions") or [{}])[-1].get("StatusMessage", "")
+    job = replace(job, step=step, detail=detail[:300], seen_at=max(now, job.seen_at), running_seconds=running)
+    if answer["TrainingJobStatus"] in ("InProgress", "Stopping"):
+        return job
+    result, pool = job.result or _result(job, answer, now), answer.get("WarmPoolStatus", {})
+    is_warm = pool.get("Status") in ("Available", "InUse")
+    return replace(
+        job,
+        result=result,
+        running_seconds=answer.get("TrainingTimeInSeconds", running),
+        billed_seconds=answer.get("BillableTimeInSeconds", answer.get("TrainingTimeInSeconds", running)),
+        is_warm=is_warm,
+        warm_seconds=max(now - result.at, 0)
+        if is_warm
+        else pool.get("ResourceRetainedBillableTimeInSeconds", job.warm_seconds),
+    )
+
+
+def _result(job: TrainingJob, answer: Mapping[str, Any], now: float) -> Result:
+    at = answer["TrainingEndTime"].timestamp() if "TrainingEndTime" in answer else now
+    attempts = sum(each["Status"] == "Training" for each in answer.get("SecondaryStatusTransitions", []))
+    if answer["TrainingJobStatus"] == "Completed":
+        return Result("succeeded", "every rank ended with status 0", at, attempts)
+    if answer["TrainingJobStatus"] == "Stopped":
+        outcome: Outcome = "cancelled" if job.stop_reason == CANCELLED else "stopped"
+        return Result(outcome, job.stop_reason or _LIMITS.get(job.step, "it was stopped in SageMaker"), at, attempts)
+    reason = answer.get("FailureReason", "SageMaker gives no reason")
+    if (found := _FAILURE.search(reason)) is None:
+        return Result("failed", reason, at, attempts)
+    rank, host, status, lines = found.groups()
+    failure = Failure(int(status), at, lines.strip().splitlines(), int(rank) if rank else None, host)
+    return Result("failed", reason[found.start() : found.end(3)], at, attempts, failure)

@@ -1,0 +1,1 @@
+"""Formats reports for people to read."""

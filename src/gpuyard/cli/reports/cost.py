@@ -1,0 +1,266 @@
+"""A bill, a change of one and a comparison: as text, as JSON and as Markdown."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpuyard.cli.output import table
+from gpuyard.cost.assumptions import Assumptions
+from gpuyard.cost.bill import Bill, Item, State
+from gpuyard.cost.compare import Comparison, Option
+from gpuyard.hardware.unit_prices import HOURS_A_MONTH
+from gpuyard.profile import Profile
+from gpuyard.util.durations import HOUR, duration_text
+
+if TYPE_CHECKING:
+    from gpuyard.cost.live import ActualMonth
+
+Row = Sequence[str]
+STATE_NAMES: dict[State, str] = {
+    "running": "Running",
+    "parked": "Parked",
+    "released": "Released",
+    "sagemaker": "On SageMaker",
+}
+LOWER_BOUND_NOTE = "A total that says 'at least' leaves out what is unknown. --live fetches today's prices from AWS."
+_BAR_WIDTH = 24
+
+
+def dollars(usd: float | None, is_lower_bound: bool = False, digits: int = 2) -> str:
+    if usd is None:
+        return "unknown"
+    return f"{'at least ' * is_lower_bound}${usd:,.{4 if 0 < usd < 0.1 else digits}f}"
+
+
+def _rate(item: Item) -> str:
+    if item.price is None:
+        return "unknown"
+    usd = f"{item.price.usd:,.{4 if item.price.usd >= 0.01 else 7}f}".rstrip("0")
+    cents = "0" * max(2 - len(usd.partition(".")[2]), 0)
+    return f"{'at least ' * item.price.is_lower_bound}${usd}{cents} per {item.unit}"
+
+
+def date_text(as_of: str | None) -> str:
+    return (as_of or "").partition(" (")[0]
+
+
+def bill_rows(bill: Bill) -> list[Row]:
+    rows: list[Row] = [("", "Item", *(STATE_NAMES[state] for state in bill.states), "Price", "As of")]
+    for item in bill.items:
+        hourly = (
+            dollars(item.hourly_usd, item.is_lower_bound) if state in item.states else "" for state in bill.states
+        )
+        rows.append(
+            (item.category, item.what, *hourly, _rate(item), date_text(item.price.as_of if item.price else None))
+        )
+    for label, hours, digits in (("an hour", 1, 2), ("a month", HOURS_A_MONTH, 0)):
+        totals = (dollars(bill.hourly_usd(state) * hours, bill.is_lower_bound(state), digits) for state in bill.states)
+        rows.append(("Total", label, *totals, "", ""))
+    return rows
+
+
+def totals_text(bill: Bill) -> str:
+    parts = (
+        f"{dollars(bill.hourly_usd(s), bill.is_lower_bound(s))} {'on SageMaker' if s == 'sagemaker' else s}"
+        for s in bill.states
+    )
+    return f"An hour in all: {', '.join(parts)}. `gpuyard cost` itemises it."
+
+
+def assumption_rows(assumed: Assumptions, *, comparing: bool) -> list[Row]:
+    listed = assumed.listed(comparing=comparing)
+    return [(name, "not given" if value is None else f"{value:,.10g}", about) for name, value, about in listed]
+
+
+def bill_notes(bill: Bill, hours: float | None) -> list[str]:
+    notes = []
+    if hours:
+        total = dollars(bill.hourly_usd("running") * hours, bill.is_lower_bound("running"))
+        notes.append(f"{hours:,.10g} hours of running cost {total}.")
+        if any(item.category == "nodes" and "released" in item.states for item in bill.items):
+            notes.append("That is their share: reserved nodes are paid for as long as they are booked.")
+    return notes + [LOWER_BOUND_NOTE] * any(map(bill.is_lower_bound, bill.states))
+
+
+def change_rows(old: Bill, new: Bill) -> list[Row]:
+    def row(label: str, before: float, after: float, bounds: tuple[bool, bool], digits: int = 2) -> Row:
+        change = round(after - before, digits)
+        text = f"{'+' if change > 0 else '-'}${abs(change):,.{digits}f}" if change else "none"
+        return (
+            label,
+            dollars(before, bounds[0], digits),
+            dollars(after, bounds[1], digits),
+            text + " in what is known" * any(bounds),
+        )
+
+    rows: list[Row] = [("", "Before", "After", "Change")]
+    for state in dict.fromkeys((*new.states, *old.states)):
+        usd, bounds = (
+            (old.hourly_usd(state), new.hourly_usd(state)),
+            (old.is_lower_bound(state), new.is_lower_bound(state)),
+        )
+        rows.append(row(f"{STATE_NAMES[state]}, an hour", *usd, bounds))
+        if state == "running":
+            rows.append(row("Running, a month", usd[0] * HOURS_A_MONTH, usd[1] * HOURS_A_MONTH, bounds, 0))
+    return rows
+
+
+def changed_items(old: Bill, new: Bill) -> list[Row]:
+    def lines(bill: Bill) -> list[Row]:
+        return [(item.category, item.what, f"{dollars(item.hourly_usd)} an hour") for item in bill.items]
+
+    return [
+        *(("removed", *line) for line in lines(old) if line not in lines(new)),
+        *(("added", *line) for line in lines(new) if line not in lines(old)),
+    ]
+
+
+def option_cost(option: Option) -> str:
+    return dollars(option.usd, option.is_lower_bound, 0 if (option.usd or 0) >= 1000 else 2)
+
+
+def option_notes(option: Option) -> str:
+    seen = (
+        f"{dollars(option.range_usd[0], digits=0)} to {dollars(option.range_usd[1], digits=0)} over the prices seen"
+        if option.range_usd
+        else ""
+    )
+    share = option.break_even_utilisation
+    even = (
+        ""
+        if share is None
+        else "never cheaper than on demand"
+        if share > 1
+        else f"beats on demand from {share:.0%} use"
+    )
+    return "; ".join(filter(None, [seen, option.note, even]))
+
+
+def comparison_title(comparison: Comparison) -> str:
+    nodes = f"{comparison.nodes} x {comparison.instance_type}"
+    return f"{duration_text(comparison.hours * HOUR)} of training on {nodes}, the nodes alone"
+
+
+def comparison_rows(comparison: Comparison, *, bars: bool) -> list[Row]:
+    dearest = max((option.usd or 0 for option in comparison.options), default=0)
+    rows: list[Row] = [("", "Cost", *[""] * bars, "As of", "")]
+    for option in sorted(comparison.options, key=lambda each: each.usd or float("inf")):
+        bar = "█" * max(round(_BAR_WIDTH * option.usd / dearest), 1) if option.usd else ""
+        rows.append((option.name, option_cost(option), *[bar] * bars, date_text(option.as_of), option_notes(option)))
+    return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class CostReport:
+    profile: Profile
+    bill: Bill
+    assumed: Assumptions
+    hours: float | None = None
+    earlier: Bill | None = None
+    comparison: Comparison | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.profile.name} in {self.profile.region}"
+
+    @property
+    def assumptions(self) -> list[Row]:
+        return assumption_rows(self.assumed, comparing=self.comparison is not None)
+
+    def text(self) -> str:
+        parts = [
+            f"{self.title}, in US dollars an hour",
+            table(bill_rows(self.bill)),
+            "\n".join(bill_notes(self.bill, self.hours)),
+        ]
+        if self.earlier:
+            parts += [table(change_rows(self.earlier, self.bill)), table(changed_items(self.earlier, self.bill))]
+        if self.comparison:
+            parts += [comparison_title(self.comparison), table(comparison_rows(self.comparison, bars=True))]
+        return "\n\n".join(
+            filter(None, [*parts, f"Assumptions; change one with --set NAME=VALUE\n{table(self.assumptions, '  ')}"])
+        )
+
+    def markdown(self) -> str:
+        parts = [f"### Cost of {_plain(self.title)}"]
+        details = [
+            _markdown_table(bill_rows(self.bill)),
+            _markdown_table([("Assumption", "Value", ""), *self.assumptions]),
+        ]
+        if self.earlier:
+            changed = changed_items(self.earlier, self.bill)
+            parts += [_markdown_table(change_rows(self.earlier, self.bill))]
+            parts += [_markdown_table([("", "", "Item", ""), *changed]) if changed else "No item has changed."]
+        else:
+            parts.append(details.pop(0))
+        parts += map(_plain, bill_notes(self.bill, self.hours))
+        if self.comparison:
+            parts += [
+                f"**{_plain(comparison_title(self.comparison))}**",
+                _markdown_table(comparison_rows(self.comparison, bars=False)),
+            ]
+        return "\n\n".join([*parts, "<details><summary>Details</summary>", *details, "</details>"])
+
+    def json(self) -> dict[str, Any]:
+        bill = self.bill
+        report: dict[str, Any] = {
+            "name": self.profile.name,
+            "region": self.profile.region,
+            **_totals(bill),
+            "hours": self.hours,
+            "total_usd": round(bill.hourly_usd("running") * self.hours, 2) if self.hours else None,
+            "items": [_item_json(item, bill) for item in bill.items],
+            "assumptions": {
+                name: value for name, value, _ in self.assumed.listed(comparing=self.comparison is not None)
+            },
+        }
+        if self.earlier:
+            change = {s: round(bill.hourly_usd(s) - self.earlier.hourly_usd(s), 4) for s in bill.states}
+            report["against"] = {**_totals(self.earlier), "change": change}
+        return report | ({"compare": dataclasses.asdict(self.comparison)} if self.comparison else {})
+
+
+def _totals(bill: Bill) -> dict[str, Any]:
+    return {
+        "hourly": {state: round(bill.hourly_usd(state), 4) for state in bill.states},
+        "is_lower_bound": {state: bill.is_lower_bound(state) for state in bill.states},
+    }
+
+
+def _item_json(item: Item, bill: Bill) -> dict[str, Any]:
+    return {
+        "category": item.category,
+        "what": item.what,
+        "quantity": item.quantity,
+        "unit": item.unit,
+        "usd_per_unit": item.price.usd if item.price else None,
+        "as_of": item.price.as_of if item.price else None,
+        "hourly_usd": None if item.hourly_usd is None else round(item.hourly_usd, 6),
+        "is_lower_bound": item.is_lower_bound,
+        "states": [state for state in item.states if state in bill.states],
+    }
+
+
+def _plain(text: str) -> str:
+    """Text that stays text in Markdown, where two dollar signs would also begin a formula."""
+    return re.sub(r"([\\`*_\[\]<>|#$&~@])", r"\\\1", " ".join(text.split()))
+
+
+def _markdown_table(rows: Sequence[Row]) -> str:
+    head, *body = ("| " + " | ".join(map(_plain, row)) + " |" for row in rows)
+    return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
+
+
+def actual_text(cluster: str, months: Sequence[ActualMonth]) -> str:
+    parts = [
+        f"{month.month}{' (not yet final)' * month.is_estimated}: {dollars(month.usd)}\n"
+        + table(((name, f"${usd:,.2f}") for name, usd in month.by_service.items()), "  ")
+        for month in months
+        if month.by_service
+    ]
+    nothing = f"Cost Explorer has nothing for {cluster}. That is no proof that it cost nothing."
+    caveat = "It lags by up to a day, and counts a tag only once that is activated; `gpuyard preflight` checks this."
+    return "\n\n".join([*(parts or [nothing]), caveat])

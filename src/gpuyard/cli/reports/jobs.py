@@ -1,0 +1,93 @@
+"""Reports on jobs, as a person reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gpuyard.cli.output import table, without_colours
+from gpuyard.profile.findings import printable
+from gpuyard.util.clock import from_iso_time
+from gpuyard.util.durations import duration_text
+from gpuyard.util.wording import count
+
+if TYPE_CHECKING:
+    from gpuyard.jobs.network_check import NetworkCheck
+    from gpuyard.jobs.status import JobStatus
+
+_JOBS_SHOWN = 20
+
+
+def failure_text(job: JobStatus) -> str:
+    if job.failure is None:
+        return ""
+    who = job.failure.node if job.failure.rank is None else f"rank {job.failure.rank}, the first to fail"
+    lines = "\n".join(f"  {printable(without_colours(line).expandtabs())}" for line in job.failure.last_lines)
+    return f"The last lines of {who}:\n{lines}" if lines else f"There is no output from {who}."
+
+
+def _bill_text(job: JobStatus) -> str:
+    if (bill := job.bill) is None:
+        return ""
+    warm = f" and {duration_text(bill.warm_pool_seconds)} of warm pool" if bill.warm_pool_seconds else ""
+    usd = "price unknown" if bill.usd is None else f"{'at least ' * bill.usd_is_lower_bound}${bill.usd:,.2f}"
+    saved = "" if bill.spot_saved_percent is None else f"; spot saved {bill.spot_saved_percent:.0f}%"
+    saved += "" if bill.spot_saved_usd is None else f" (${bill.spot_saved_usd:,.2f})"
+    return f"billed {duration_text(bill.billed_seconds)}{warm} on {count(job.nodes, 'instance')}: {usd}{saved}"
+
+
+def ending_text(job: JobStatus) -> str:
+    verb = job.state if job.state in ("succeeded", "failed") else f"was {job.state}"
+    why = "" if job.state in ("succeeded", "cancelled") else f": {job.reason.rstrip('.')}"
+    lines = [
+        failure_text(job),
+        *(f"WARNING: {warning}" for warning in job.warnings),
+        f"The job {job.name} {verb}{why}.",
+    ]
+    lines.append(f"It was {_bill_text(job)}." if job.bill else "")
+    if job.attempts:
+        resume = "" if job.state == "succeeded" else f" `gpuyard run` with --name {job.name} resumes from them."
+        lines.append(f"Its checkpoints go to {job.checkpoints}.{resume}")
+    return "\n".join(filter(None, lines))
+
+
+def job_line(job: JobStatus) -> str:
+    attempt = f", attempt {job.attempts}" if job.attempts > 1 else ""
+    notes = "; ".join(filter(None, [job.reason, *(f"WARNING: {warning}" for warning in job.warnings)]))
+    return f"{job.name}: {job.state}{attempt}{f' ({notes})' if notes else ''}"
+
+
+def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
+    if not jobs:
+        return "There has been no job."
+    rows: list[tuple[object, ...]] = [("JOB", "ON", "STATE", "NODES", "ATTEMPTS", "SUBMITTED", "TOOK", "")]
+    for job in (job for job in jobs if job.is_live or job in jobs[-_JOBS_SHOWN:]):
+        submitted = from_iso_time(job.submitted_at)
+        took = duration_text((from_iso_time(job.ended_at) if job.ended_at else now) - submitted)
+        reason = "" if job.state in ("succeeded", "cancelled") else job.reason
+        notes = "; ".join(filter(None, [reason, _bill_text(job), *(f"WARNING: {warning}" for warning in job.warnings)]))
+        ago = f"{duration_text(now - submitted)} ago"
+        rows.append((job.id, job.pool or job.on, job.state, job.nodes, job.attempts, ago, took, notes))
+    older = len(jobs) - len(rows) + 1
+    more = f"and {count(older, 'older job')}; --json lists all" if older else ""
+    return "\n\n".join(filter(None, [table(rows), more, failure_text(jobs[-1])]))
+
+
+def network_check_text(check: NetworkCheck) -> str:
+    figure = check.published_gb_per_second
+    rows = [
+        (
+            group.result,
+            f"{group.gb_per_second:,.1f} GB/s",
+            f"{group.gb_per_second / figure:.0%} of the published figure"
+            if figure and group.result != "unknown"
+            else "",
+            " ".join(group.nodes),
+        )
+        for group in check.groups
+    ]
+    published = f"Published for {check.instance_type}: {figure:g} GB/s ({check.source})." if figure else ""
+    if figure and any(group.result == "unknown" for group in check.groups):
+        published += " That was with more nodes than this pool has."
+    reference = published or f"There is no published figure for {check.instance_type} to compare with."
+    return "\n".join(filter(None, [table(rows), reference, *(f"failed: {problem}" for problem in check.problems)]))

@@ -1,9 +1,0 @@
-"""A reason why AWS would refuse something, worded to serve profiles and constructs alike."""
-
-from typing import NamedTuple
-
-
-class Objection(NamedTuple):
-    argument: str
-    problem: str
-    fix: str

@@ -1,0 +1,71 @@
+"""Whether the nodes could get at what a job needs, asked before anything is woken or uploaded."""
+
+from __future__ import annotations
+
+import re
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.aws.errors import is_denial
+from gpuyard.aws.routes import has_route_out
+from gpuyard.hardware.sagemaker import is_in_ecr
+from gpuyard.jobs.request import Request
+from gpuyard.profile import Profile
+from gpuyard.util.errors import InputError
+from gpuyard.util.names import CLUSTER_TAG
+
+_OWN_INDEX = re.compile(r"^\s*(--no-index|--index-url|-i|--proxy)\b", re.MULTILINE)
+_INDEX_VARIABLES = {"PIP_INDEX_URL", "PIP_NO_INDEX", "PIP_PROXY", "HTTPS_PROXY", "https_proxy"}
+
+
+def _is_cut_off(aws: Aws, profile: Profile) -> bool:
+    if profile.network.vpc_id is None:
+        return profile.network.egress == "endpoints"
+    try:
+        return has_route_out(aws, profile.network.vpc_id, profile.network.subnet_id) is False
+    except ClientError as error:
+        if not is_denial(error):
+            raise
+        return False
+
+
+def require_network(aws: Aws, profile: Profile, request: Request) -> None:
+    lines = (line.strip() for line in (request.requirements or "").splitlines())
+    needs_index = (
+        any(line and not line.startswith("#") for line in lines)
+        and not _OWN_INDEX.search(request.requirements or "")
+        and not _INDEX_VARIABLES & {*request.env, *request.secrets}
+    )
+    far_image = request.image is not None and not is_in_ecr(request.image, profile.region)
+    if not (needs_index or far_image) or not _is_cut_off(aws, profile):
+        return
+    ecr = f"an --image from ECR in {profile.region}"
+    if far_image:
+        raise InputError(f"The nodes have no route to the internet, and could not pull {request.image}. Give {ecr}.")
+    raise InputError(
+        f"The nodes have no route to the internet, so pip could not install requirements.txt. Give {ecr}, or begin "
+        "the file with the --index-url of a mirror, or with --no-index and --find-links to wheels in the folder."
+    )
+
+
+def require_secrets(aws: Aws, cluster: str, request: Request, *, has_policies: bool) -> None:
+    """Looks at each secret's tags, and never at its value."""
+    for variable, arn in request.secrets.items():
+        region = arn.split(":")[3]
+        try:
+            secret = aws.client("secretsmanager", region).describe_secret(SecretId=arn)
+        except ClientError as error:
+            if is_denial(error):
+                continue
+            if error_code(error) != "ResourceNotFoundException":
+                raise
+            secret = None
+        if secret is None or secret.get("DeletedDate"):
+            raise InputError(f"--secret {variable}: there is no secret {arn}. Check its ARN.")
+        if not has_policies and {"Key": CLUSTER_TAG, "Value": cluster} not in secret.get("Tags", []):
+            raise InputError(
+                f"--secret {variable}: jobs may read only secrets that are tagged for their cluster. Run:\n"
+                f"  aws secretsmanager tag-resource --region {region} --secret-id {arn} "
+                f"--tags Key={CLUSTER_TAG},Value={cluster}"
+            )

@@ -1,0 +1,49 @@
+"""Answers CloudFormation on behalf of a custom resource. Without an answer a stack waits until it times out."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+import urllib.request
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuyard.aws.clients import Aws
+
+Event = Mapping[str, Any]
+
+# The whole answer may have 4,096 bytes.
+_LONGEST_REASON = 1500
+_SEND_ATTEMPTS = 4
+
+
+def answer(event: Event, physical_id: str, work: Callable[[], None]) -> None:
+    body = {key: event[key] for key in ("StackId", "RequestId", "LogicalResourceId")}
+    body |= {"PhysicalResourceId": physical_id, "Status": "SUCCESS"}
+    try:
+        work()
+    except Exception as error:
+        logging.exception("%s of %s failed", event["RequestType"], event["LogicalResourceId"])
+        reason = str(error).encode("ascii", "replace").decode() or type(error).__name__
+        body |= {"Status": "FAILED", "Reason": reason[:_LONGEST_REASON]}
+    _send(event["ResponseURL"], json.dumps(body).encode())
+
+
+def is_rolling_back(aws: Aws, event: Event) -> bool:
+    """For a deletion, this means that the resource was made by the very operation that is being undone."""
+    status = aws.cloudformation.describe_stacks(StackName=event["StackId"])["Stacks"][0]["StackStatus"]
+    return "ROLLBACK" in status and status.endswith("_IN_PROGRESS")
+
+
+def _send(url: str, body: bytes) -> None:
+    # The URL is signed for an empty content type, and urllib would add one.
+    request = urllib.request.Request(url, body, {"Content-Type": ""}, method="PUT")
+    for attempt in range(1, _SEND_ATTEMPTS + 1):
+        try:
+            urllib.request.urlopen(request, timeout=10).close()
+            return
+        except OSError:
+            if attempt == _SEND_ATTEMPTS:
+                raise
+            time.sleep(attempt)

@@ -1,0 +1,59 @@
+"""The custom resource that makes any deletion of the Lustre stack fail without proof of export.
+
+It depends on the file system and its links, so CloudFormation must delete it first, and keeps them if it cannot.
+"""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from gpuyard.aws.clients import Aws
+from gpuyard.lambdas.custom_resource import Event, answer, is_rolling_back
+from gpuyard.state.lease import lease
+from gpuyard.state.records import CLUSTER, LustreState, Release
+from gpuyard.teardown import proof
+from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
+
+# Never another, or CloudFormation would follow an update with a deletion.
+_PHYSICAL_ID = "lustre-guard"
+
+
+def handler(event: Event, context: object) -> None:
+    def work() -> None:
+        cloud, properties = Cloud(Aws(), event["ResourceProperties"]["Cluster"]), event["ResourceProperties"]
+        if event["RequestType"] != "Delete":
+            _record(cloud, properties, event["RequestType"] == "Create", Clock.from_environment().now())
+        elif not is_rolling_back(cloud.aws, event):
+            require_proof(cloud, properties["FileSystemId"])
+
+    answer(event, _PHYSICAL_ID, work)
+
+
+def _record(cloud: Cloud, properties: Event, created: bool, now: float) -> None:
+    identifier = properties["FileSystemId"]
+    hourly_usd = float(properties["HourlyUsd"]) if "HourlyUsd" in properties else None
+    with lease(cloud.table):
+        known = cloud.table.get_if_readable(LustreState, CLUSTER)
+        if known is None or known.file_system_id != identifier:
+            # One that an update brings may be an old one, put back by a rollback.
+            known = LustreState(CLUSTER, identifier, properties["ClientGroupId"], now)
+            known = replace(known, failures_cleared_at=time.time()) if created else replace(known, writer_seen_at=now)
+        cloud.table.put(replace(known, hourly_usd=hourly_usd, export_events=list(properties["ExportEvents"])))
+
+
+def require_proof(cloud: Cloud, file_system_id: str) -> None:
+    records = cloud.control()
+    release, lustre = records.get_if_readable(Release, CLUSTER), records.get_if_readable(LustreState, CLUSTER)
+    if release and release.phase == "deleting" and release.waived:
+        return
+    if lustre and lustre.file_system_id == file_system_id:
+        needs_no_more = proof.is_cleared(release, file_system_id) or proof.never_written(lustre, cloud.reports())
+        if needs_no_more and not cloud.writers(lustre):
+            return
+    raise OperationError(
+        f"{file_system_id} is kept, because there is no proof that all its files have reached S3. Run "
+        f"`gpuyard release {cloud.cluster} --region {cloud.region}`, which gets the proof and deletes this stack."
+    )

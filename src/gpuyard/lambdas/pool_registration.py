@@ -1,0 +1,97 @@
+"""The custom resource that records a pool, and asks for its nodes the first time that the pool ever exists.
+
+The group's template has no size, so no deploy waits for capacity, wakes a parked pool or shrinks a running one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuyard.aws.clients import Aws
+from gpuyard.aws.reservations import find_block
+from gpuyard.lambdas.custom_resource import Event, answer, is_rolling_back
+from gpuyard.state.lease import lease
+from gpuyard.state.records import CLUSTER, CONTROL_PARTITION, LustreState, PoolSettings, PoolState, Release, Spend
+from gpuyard.state.table import Records, StateTable
+from gpuyard.util.clock import Clock
+
+AWAITING_BLOCK = "it waits for its Capacity Block to begin"
+AWAITING_IMPORT = "it starts when Lustre has imported the list of files from S3"
+
+
+def handler(event: Event, context: object) -> None:
+    creation = event.get("PhysicalResourceId") or event["RequestId"]
+    answer(event, creation, lambda: handle(event, creation, Aws(), Clock.from_environment().now()))
+
+
+def handle(event: Event, creation: str, aws: Aws, now: float) -> None:
+    table = StateTable(aws, event["ResourceProperties"]["Table"])
+    if event["RequestType"] == "Delete":
+        _forget(table, event, creation)
+        return
+    with lease(table):
+        _register(table.read(CONTROL_PARTITION), event, creation, now)
+
+
+def _register(records: Records, event: Event, creation: str, now: float) -> None:
+    properties, aws = event["ResourceProperties"], records.table.aws
+    name, start = properties["Pool"], properties["Start"] == "true"
+    earlier = records.get_if_readable(PoolSettings, name) if event["RequestType"] == "Update" else None
+    settings = PoolSettings(
+        name=name,
+        group=properties["Group"],
+        instance_type=properties["InstanceType"],
+        nodes=int(properties["Nodes"]),
+        purchase=properties["Purchase"],
+        reservation_id=properties.get("ReservationId"),
+        on_demand_nodes=int(properties["OnDemandNodes"]),
+        node_usd=float(properties["NodeUsd"]) if "NodeUsd" in properties else None,
+        core_node_usd=float(properties["CoreNodeUsd"]) if "CoreNodeUsd" in properties else None,
+        created_at=earlier.created_at if earlier else now,
+    )
+    records.table.put(settings)
+    block_id = settings.reservation_id if settings.purchase == "capacity-block" else None
+    if name not in records.names(PoolState):
+        records.save(_first_state(records, settings, block_id, start, creation, now))
+    if (state := records.get_if_readable(PoolState, name)) is None:
+        return
+    if event["RequestType"] == "Create" and state.created_by == creation and state.mode == "up":
+        aws.autoscaling.set_desired_capacity(AutoScalingGroupName=settings.group, DesiredCapacity=settings.nodes)
+    if event["RequestType"] == "Create" and state.created_by != creation and state.awaits_import:
+        # The cluster was released before the pool ever started, and only a first deploy starts one.
+        records.save(state := state.parked(now, "deploy", "released before it had started"))
+    # The next block that a team buys is to wake the pool as the first did.
+    new_block = block_id if start and block_id != (earlier and earlier.reservation_id) else None
+    if state.mode == "parked" and new_block and find_block(aws, new_block).ahead:
+        records.save(state.parked(now, "block-start", AWAITING_BLOCK))
+
+
+def _first_state(
+    records: Records, settings: PoolSettings, block_id: str | None, start: bool, creation: str, now: float
+) -> PoolState:
+    state = PoolState(settings.name, "parked", now, "deployed with start: false", "deploy", creation)
+    spend, release = records.get_if_readable(Spend, CLUSTER), records.get_if_readable(Release, CLUSTER)
+    if not start:
+        return state
+    if block_id and find_block(records.table.aws, block_id).state != "active":
+        return state.parked(now, "block-start", AWAITING_BLOCK)
+    if spend and spend.cap_reached and not settings.prepaid:
+        return state.parked(now, "deploy", "deployed while the monthly cap was reached")
+    if release and release.under_way:
+        return state.parked(now, "deploy", "deployed during a release")
+    if records.names(LustreState):
+        # The import takes minutes to hours, which no deploy should wait for. The teardown Lambda starts the pool.
+        return replace(state.parked(now, "deploy", AWAITING_IMPORT), awaits_import=True)
+    return state.started(now, "first deployed")
+
+
+def _forget(table: StateTable, event: Event, creation: str) -> None:
+    pool, group = event["ResourceProperties"]["Pool"], event["ResourceProperties"]["Group"]
+    settings = table.get_if_readable(PoolSettings, pool)
+    if settings is None or settings.group == group:
+        table.delete(PoolSettings, pool)
+    # A pool whose first deploy was rolled back never existed, so the next deploy is to start it.
+    if is_rolling_back(table.aws, event):
+        state = table.get_if_readable(PoolState, pool)
+        if state and state.created_by == creation:
+            table.delete(PoolState, pool)

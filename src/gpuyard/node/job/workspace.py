@@ -1,0 +1,207 @@
+"""What a job needs on a node before it can start: its code, its environment, its data and its secrets."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import shutil
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.hardware.sagemaker import ecr_registry
+from gpuyard.node.boot import node_variables
+from gpuyard.node.checkpoints.mirror import Asides, Mirror
+from gpuyard.node.config import JOB_UID, JOB_USER, LOCAL_DISKS, NodeConfig
+from gpuyard.node.job.processes import Container, Processes
+from gpuyard.node.system import CommandError, NodeError, System
+from gpuyard.runtime import launcher
+from gpuyard.runtime.contract import job_variables
+from gpuyard.state.job_records import Failure, Job
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import HOUR, MINUTE
+from gpuyard.util.names import CLUSTER_TAG, LUSTRE_MOUNT_POINT
+
+_OWN_FOLDER = "/var/lib/gpuyard"
+_OWNER = f"{JOB_UID}:{JOB_UID}"
+_ENVIRONMENTS_KEPT = 3
+_BUILD_LIMIT = 2 * HOUR
+_IMPORT_TIMEOUT = 10 * MINUTE
+
+
+class BuildError(NodeError):
+    def __init__(self, problem: str, failure: Failure) -> None:
+        super().__init__(problem)
+        self.failure = failure
+
+
+@dataclass
+class JobWorkspace:
+    config: NodeConfig
+    system: System
+    aws: Aws
+    job: Job
+    # Raises once the job is no longer wanted.
+    go_on: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        spec, own = self.job.spec, self.system.path(_OWN_FOLDER)
+        self.folder, self._home = own / "jobs" / self.job.id, self.system.path(f"/home/{JOB_USER}")
+        self._environment = own / "environments" / spec.environment_key if spec.environment_key else None
+        local = self.system.path(LOCAL_DISKS)
+        self._data = self.system.path(LUSTRE_MOUNT_POINT) if spec.storage.lustre else own / "data"
+        if not spec.storage.lustre and local.is_mount():
+            self._data = local / "gpuyard"
+        self.checkpoints = self._data / "checkpoints" / spec.name
+        self._datasets = {name: self._data / "datasets" / name for name in spec.storage.datasets}
+
+    def processes(self, step: str) -> Processes:
+        return Processes(self.system, self.folder / step, in_container=self.job.spec.image is not None)
+
+    def _mirror(self, bucket: str, prefix: str, folder: Path, asides: Asides | None = None) -> Mirror:
+        ledger = self._data / "ledgers" / folder.relative_to(self._data)
+        return Mirror(self.aws.s3, bucket, f"{prefix}/" if prefix else "", folder, ledger, asides)
+
+    def checkpoint_mirror(self) -> Mirror:
+        storage, name = self.job.spec.storage, self.job.spec.name
+        asides = Asides(f"{storage.prefix}/work/interrupted/{name}/", f"{storage.prefix}/work/deleted/{name}/")
+        return self._mirror(storage.bucket, f"{storage.prefix}/checkpoints/{name}", self.checkpoints, asides)
+
+    def start(self, step: str, mode: str, values: Mapping[str, str], **place: int | str) -> Processes:
+        spec = self.job.spec
+        datasets = {name: str(folder) for name, folder in self._datasets.items()}
+        plan = launcher.Plan(
+            command=spec.command,
+            code=str(self.folder / "code"),
+            variables=spec.env | job_variables(spec.name, str(self.checkpoints), datasets),
+            secrets=list(spec.secrets),
+            environment=str(self._environment) if self._environment else None,
+            processes=self.config.gpus,
+            efa=bool(self.config.efa_devices),
+            **place,  # type: ignore[arg-type]
+        )
+        volumes = (self.folder, self._data, self._home)
+        container = Container(spec.image, volumes, node_variables(self.config)) if spec.image else None
+        processes = self.processes(step)
+        processes.start(mode, plan, values, self._home, container)
+        return processes
+
+    def prepare(self, on_step: Callable[[str], None]) -> None:
+        """Once for each job, and safe to repeat."""
+        if (self.folder / "prepared").exists():
+            return
+        self._clear_away_earlier_jobs()
+        self._home.mkdir(parents=True, exist_ok=True)
+        self._data.mkdir(parents=True, exist_ok=True)
+        self._unpack_code()
+        if image := self.job.spec.image:
+            on_step(f"pulling {image}")
+            self._pull(image)
+        elif self._environment and not (self._environment / launcher.ENVIRONMENT_DONE).exists():
+            on_step("installing requirements.txt")
+        self._build()
+        for name, uri in () if self.job.spec.storage.lustre else self.job.spec.storage.datasets.items():
+            on_step(f"copying the dataset {name}")
+            bucket, _, prefix = uri.removeprefix("s3://").partition("/")
+            self._mirror(bucket, prefix.strip("/"), self._datasets[name]).restore(self.go_on)
+        (self.folder / "prepared").touch()
+
+    def await_import(self, since: float, clock: Clock) -> None:
+        """Until Lustre shows every object that a SageMaker job has written since then."""
+        give_up_at = clock.now() + _IMPORT_TIMEOUT
+        while missing := self.checkpoint_mirror().not_here(since):
+            if clock.now() > give_up_at:
+                raise NodeError(f"{missing[0]} is in S3, but has not reached Lustre. Look at the file system's links")
+            self.go_on()
+            clock.sleep(5)
+
+    def restore(self) -> None:
+        """Before each attempt, since the ranks may have moved and other nodes have written."""
+        if self.job.spec.storage.lustre:
+            self.checkpoints.mkdir(exist_ok=True)
+        else:
+            self.checkpoint_mirror().restore(self.go_on)
+        # What comes from S3 belongs to root. On Lustre another node may be changing or deleting the same files.
+        self.system.succeeds("chown", "-hR", "--from=0", _OWNER, self.checkpoints, timeout=600)
+
+    def read_secrets(self) -> dict[str, str]:
+        values = {}
+        for variable, arn in self.job.spec.secrets.items():
+            try:
+                answer = self.aws.client("secretsmanager", arn.split(":")[3]).get_secret_value(SecretId=arn)
+            except ClientError as error:
+                fix = f"Tag it {CLUSTER_TAG}={self.config.cluster}, or allow it in the pool's `policies`"
+                raise NodeError(f"the secret of {variable} cannot be read ({error_code(error)}). {fix}") from None
+            if "\0" in answer.get("SecretString", "\0"):
+                raise NodeError(f"the secret of {variable} is binary, and a variable holds only text")
+            values[variable] = answer["SecretString"]
+        return values
+
+    def _clear_away_earlier_jobs(self) -> None:
+        """Their attempts were settled, so all that they had to save is in S3."""
+        folders = [each for each in self.folder.parent.glob("*") if each != self.folder]
+        if not self.job.spec.storage.lustre:
+            places = ("checkpoints/*", "ledgers/checkpoints/*")
+            folders += [each for place in places for each in self._data.glob(place) if each.name != self.job.spec.name]
+        others = (each for each in self.system.path(_OWN_FOLDER).glob("environments/*") if each != self._environment)
+        folders += sorted(others, key=lambda each: -each.stat().st_mtime)[_ENVIRONMENTS_KEPT - 1 :]
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        # A build that an earlier agent left running would race with this one.
+        for earlier in self.folder.glob("build-*"):
+            self.processes(earlier.name).kill()
+
+    def _unpack_code(self) -> None:
+        spec, code = self.job.spec, self.folder / "code"
+        shutil.rmtree(code, ignore_errors=True)
+        code.mkdir(parents=True)
+        body = self.aws.s3.get_object(Bucket=spec.storage.bucket, Key=spec.code_key)["Body"]
+        with tarfile.open(fileobj=body, mode="r|gz") as archive:
+            # Python 3.10 has had the filter only since its twelfth release.
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(code)
+        self.system.run("chown", "-hR", _OWNER, code)
+
+    def _pull(self, image: str) -> None:
+        with tempfile.TemporaryDirectory(dir=self.system.path("/run/gpuyard")) as settings:
+            options = []
+            if ecr := ecr_registry(image):
+                (grant,) = self.aws.client("ecr", ecr[1]).get_authorization_token()["authorizationData"]
+                login = {"auths": {ecr[0]: {"auth": grant["authorizationToken"]}}}
+                Path(settings, "config.json").write_text(json.dumps(login))
+                options = ["--config", settings]
+            pool = ThreadPoolExecutor(1)
+            pull = pool.submit(self.system.run, "docker", *options, "pull", "--quiet", image, timeout=_BUILD_LIMIT)
+            pool.shutdown(wait=False)
+            while wait([pull], timeout=0.2).not_done:
+                self.go_on()
+            try:
+                pull.result()
+            except CommandError as error:
+                raise NodeError(f"the image {image} cannot be pulled: {error}") from None
+
+    def _build(self) -> None:
+        if self._environment:
+            self._environment.mkdir(parents=True, exist_ok=True)
+            self.system.run("chown", _OWNER, self._environment)
+        build = self.start(f"build-{secrets.token_hex(4)}", "prepare", self.read_secrets())
+        give_up_at = time.monotonic() + _BUILD_LIMIT
+        with contextlib.ExitStack() as on_giving_up:
+            on_giving_up.callback(build.kill)
+            while build.is_alive:
+                self.go_on()
+                if time.monotonic() > give_up_at:
+                    raise NodeError("installing requirements.txt took over two hours. Use an --image")
+                time.sleep(0.03)
+            on_giving_up.pop_all()
+        if build.status:
+            failure = build.own_failure(launcher.OUTPUT, launcher.TORCHRUN_OUTPUT)
+            raise BuildError("its environment cannot be made", failure)

@@ -1,0 +1,191 @@
+"""Asks the account what a template cannot know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.aws.errors import describe_problem, is_denial
+from gpuyard.aws.quotas import increase_command
+from gpuyard.operations.preflight import buckets, kms_keys, limits, resources
+from gpuyard.operations.preflight.result import Check
+from gpuyard.operations.preflight.scope import DeployScope
+from gpuyard.operations.preflight.vcpu_quotas import Quotas
+from gpuyard.profile import Pool, Profile
+from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.wording import listing
+
+_BOOTSTRAP_PARAMETER = "/cdk-bootstrap/hnb659fds/version"
+# What the templates of CDK's default synthesizer demand.
+_BOOTSTRAP_VERSION = 6
+# If one of these APIs throttles, is not switched on or cannot be reached, the check is unknown and the deploy goes on.
+_OPTIONAL_CHECKS = ("volume key", "sagemaker quota", "budget", "cost tags")
+
+
+def require_account(aws: Aws, profile: Profile) -> str:
+    account = aws.sts.get_caller_identity()["Account"]
+    if profile.account not in (None, account):
+        raise InputError(
+            f"account: the profile is for {profile.account}, but your credentials are for {account}. "
+            "Switch credentials, for instance with AWS_PROFILE."
+        )
+    return account
+
+
+def _only_if(needed: bool, checks: Iterator[Check]) -> Iterator[Check]:
+    return (check.blocking_only_if(needed) for check in checks)
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """The checks before a deploy. A problem with something that it does not create, change or start only warns."""
+
+    aws: Aws
+    profile: Profile
+    account: str
+    # A shortage fails these pools only: a deploy that starts no node needs no quota.
+    starting_pools: Collection[str]
+
+    def run(self) -> list[Check]:
+        aws, profile, account = self.aws, self.profile, self.account
+        checks = [Check("account", "passed", f"{account} in {profile.region}")]
+        try:
+            scope = DeployScope.read(aws, profile, self.starting_pools)
+        except (ClientError, OperationError) as error:
+            scope = DeployScope(profile, self.starting_pools)
+            problem = describe_problem(error) if isinstance(error, ClientError) else str(error)
+            checks.append(Check("stacks", "unknown", "the checks assume that nothing is deployed yet", problem))
+        for name, step in self.steps(scope).items():
+            try:
+                checks += step()
+            except (BotoCoreError, ClientError) as error:
+                if isinstance(error, ClientError) and is_denial(error):
+                    detail = f"you may not call {error.operation_name}"
+                    checks.append(Check(name, "unknown", detail, "Ask for that permission."))
+                elif name in _OPTIONAL_CHECKS:
+                    checks.append(Check(name, "unknown", describe_problem(error)))
+                else:
+                    raise
+        return checks
+
+    def steps(self, scope: DeployScope) -> dict[str, Callable[[], Iterator[Check]]]:
+        """Each step by the name that is reported if it cannot be carried out."""
+        aws, profile, account = self.aws, self.profile, self.account
+        return {
+            "bootstrap": self._bootstrap,
+            "zone": lambda: self._zone(scope),
+            "subnet": lambda: _only_if(scope.needs_network, resources.subnet_routes(aws, profile)),
+            "addresses": lambda: resources.free_addresses(aws, profile, self.starting_pools),
+            "reservation": lambda: resources.reservations(aws, scope),
+            "bucket": lambda: buckets.buckets(aws, account, scope),
+            "image": lambda: self._images(scope),
+            "volume key": lambda: kms_keys.volume_key(aws, account, scope),
+            "quota": self._quota,
+            "lustre quota": lambda: _only_if(scope.adds_lustre_capacity, limits.lustre_quota(aws, profile)),
+            "sagemaker quota": lambda: limits.sagemaker_quotas(aws, profile),
+            "budget": lambda: limits.budget(aws, account, scope),
+            "cost tags": lambda: limits.cost_tags(aws, profile),
+        }
+
+    def _bootstrap(self) -> Iterator[Check]:
+        fix = f"cdk bootstrap aws://{self.account}/{self.profile.region}"
+        version = self._parameter(_BOOTSTRAP_PARAMETER)
+        if version is None:
+            yield Check("bootstrap", "failed", "this account and region are not bootstrapped for CDK", fix)
+        elif int(version) < _BOOTSTRAP_VERSION:
+            yield Check("bootstrap", "failed", f"version {version} is older than {_BOOTSTRAP_VERSION}", fix)
+        else:
+            yield Check("bootstrap", "passed", f"version {version}")
+
+    def _parameter(self, name: str) -> str | None:
+        try:
+            return self.aws.ssm.get_parameter(Name=name)["Parameter"]["Value"]
+        except ClientError as error:
+            if error_code(error) != "ParameterNotFound":
+                raise
+            return None
+
+    def _zone(self, scope: DeployScope) -> Iterator[Check]:
+        if not self.profile.has_network:
+            return
+        network, ec2 = self.profile.network, self.aws.ec2
+        names = {z["ZoneId"]: z["ZoneName"] for z in ec2.describe_availability_zones()["AvailabilityZones"]}
+        if network.subnet_id:
+            subnets = ec2.describe_subnets(Filters=[{"Name": "subnet-id", "Values": [network.subnet_id]}])["Subnets"]
+            if not subnets or subnets[0]["VpcId"] != network.vpc_id:
+                detail = f"{network.vpc_id} has no subnet {network.subnet_id} in {self.profile.region}"
+                fix = "Correct network.vpc_id and network.subnet_id."
+                yield Check("zone", "failed", detail, fix).blocking_only_if(scope.needs_network)
+                return
+            zone = subnets[0]["AvailabilityZoneId"]
+        else:
+            zone = next((id_ for id_, name in names.items() if network.zone in (id_, name)), "")
+        if not zone:
+            detail = f"this account has no zone {network.zone}"
+            fix = f"Set network.zone to {listing(sorted(names))}."
+            yield Check("zone", "failed", detail, fix).blocking_only_if(scope.needs_network)
+            return
+        for instance_type in dict.fromkeys(pool.instance_type for pool in self.profile.compute):
+            offerings = ec2.get_paginator("describe_instance_type_offerings").paginate(
+                LocationType="availability-zone-id",
+                Filters=[{"Name": "instance-type", "Values": [instance_type]}],
+            )
+            offered = sorted(offerings.search("InstanceTypeOfferings[].Location"))
+            place = f"{zone} ({names.get(zone, 'a zone that you have not opted into')})"
+            if zone in offered:
+                yield Check("zone", "passed", f"{instance_type} is offered in {place}")
+            else:
+                fix = f"Use {listing(offered)}." if offered else f"No zone of {self.profile.region} offers it."
+                pools = [pool for pool in self.profile.compute if pool.instance_type == instance_type]
+                check = Check("zone", "failed", f"{instance_type} is not offered in {place}", fix)
+                yield check.blocking_only_if(any(scope.needs_pool(pool) for pool in pools))
+
+    def _images(self, scope: DeployScope) -> Iterator[Check]:
+        alike: dict[tuple[str, str | None, int], list[Pool]] = {}
+        for pool in self.profile.compute:
+            alike.setdefault((pool.ami, pool.root_device, pool.root_volume_gib), []).append(pool)
+        for pools in alike.values():
+            # CloudFormation reads an image's SSM parameter again in every deploy, so every deploy depends on it.
+            needing = [pool for pool in pools if pool.image.parameter or scope.needs_pool(pool)]
+            yield self._image((needing or pools)[0]).blocking_only_if(bool(needing))
+
+    def _image(self, pool: Pool) -> Check:
+        ami_id = pool.image.ami_id or self._parameter(str(pool.image.parameter))
+        images = (
+            self.aws.ec2.describe_images(Filters=[{"Name": "image-id", "Values": [ami_id]}], IncludeDeprecated=True)[
+                "Images"
+            ]
+            if ami_id
+            else []
+        )
+        if not images:
+            detail = f"{pool.ami} is no image that this account can use in {self.profile.region}"
+            return Check("image", "failed", detail, f"Correct `ami` in the pool {pool.name}.")
+        kind = (images[0].get("Architecture", "x86_64"), images[0].get("State", "available"))
+        if kind != ("x86_64", "available"):
+            detail = f"{ami_id} is for {kind[0]} and {kind[1]}; the nodes need one that is for x86_64 and available"
+            return Check("image", "failed", detail, f"Correct `ami` in the pool {pool.name}.")
+        root = images[0].get("RootDeviceName")
+        if root != (pool.root_device or pool.image.usual_root_device):
+            detail = f"the root device of {ami_id} is {root}, so the volume's size and encryption would miss it"
+            return Check("image", "failed", detail, f"Set `root_device: {root}` in the pool {pool.name}.")
+        sizes = (
+            m.get("Ebs", {}).get("VolumeSize", 0) for m in images[0]["BlockDeviceMappings"] if m["DeviceName"] == root
+        )
+        if (size := next(sizes, 0)) > pool.root_volume_gib:
+            detail = f"{ami_id} needs a root volume of {size} GiB"
+            return Check("image", "failed", detail, f"Raise `root_volume_gib` in the pool {pool.name}.")
+        return Check("image", "passed", ami_id if ami_id == pool.ami else f"{pool.ami} is {ami_id}")
+
+    def _quota(self) -> Iterator[Check]:
+        for need in Quotas(self.aws).needs(self.profile):
+            detail = f"{need.name}: {need.needed} vCPUs needed and {need.in_use} in use, of {need.limit}"
+            if not need.shortfall:
+                yield Check("quota", "passed", detail)
+                continue
+            request = increase_command(self.profile.region, "ec2", need.code, need.limit + need.shortfall)
+            blocks = any(pool in self.starting_pools for pool in need.pools)
+            yield Check("quota", "failed" if blocks else "warning", f"{detail}; {need.shortfall} short", request)

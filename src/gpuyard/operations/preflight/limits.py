@@ -1,0 +1,161 @@
+"""Preflight's checks of the account's room for Lustre and SageMaker, and of its billing: cost tags and Budgets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code, error_message
+from gpuyard.aws.errors import is_denial
+from gpuyard.aws.quotas import increase_command, read_quota
+from gpuyard.aws.stacks import template_of
+from gpuyard.cost.live import BILLING_REGION
+from gpuyard.hardware.regions import BUDGET_REGIONS
+from gpuyard.hardware.sagemaker import quota_names
+from gpuyard.operations.preflight.result import Check
+from gpuyard.operations.preflight.scope import DeployScope
+from gpuyard.profile import Profile
+from gpuyard.util.durations import parse_duration
+from gpuyard.util.names import CLUSTER_TAG, POOL_TAG
+from gpuyard.util.wording import listing
+
+# Each quota's code, and the deployment types whose GiB it counts.
+_LUSTRE_QUOTAS = {
+    "persistent": ("L-8F1B9C74", ("PERSISTENT_2",)),
+    "scratch": ("L-AD2FC696", ("SCRATCH_1", "SCRATCH_2")),
+}
+_TAGS_A_CALL = 20
+
+
+def lustre_quota(aws: Aws, profile: Profile) -> Iterator[Check]:
+    if (lustre := profile.storage.lustre) is None:
+        return
+    code, kinds = _LUSTRE_QUOTAS[lustre.type]
+    name, limit = read_quota(aws, "fsx", code)
+    in_use = sum(
+        each["StorageCapacity"]
+        for each in aws.fsx.get_paginator("describe_file_systems").paginate().search("FileSystems[]")
+        if each.get("LustreConfiguration", {}).get("DeploymentType") in kinds
+        and {"Key": CLUSTER_TAG, "Value": profile.name} not in each.get("Tags", [])
+    )
+    detail, total = (
+        f"{name}: {lustre.capacity_gib} GiB needed and {in_use} in use, of {limit}",
+        in_use + lustre.capacity_gib,
+    )
+    if total <= limit:
+        yield Check("lustre quota", "passed", detail)
+    else:
+        yield Check("lustre quota", "failed", detail, increase_command(profile.region, "fsx", code, total))
+
+
+def _quotas_by_name(aws: Aws, names: set[str]) -> dict[str, Any]:
+    """Their codes differ by type and are not published. The account's own list lacks those that it has never had."""
+    found: dict[str, Any] = {}
+    for listing_name in ("list_service_quotas", "list_aws_default_service_quotas"):
+        pages = (
+            aws.client("service-quotas").get_paginator(listing_name).paginate(ServiceCode="sagemaker", MaxResults=100)
+        )
+        for quota in pages.search("Quotas[]"):
+            if quota["QuotaName"] in names:
+                found.setdefault(quota["QuotaName"], quota)
+            if len(found) == len(names):
+                return found
+    return found
+
+
+def sagemaker_quotas(aws: Aws, profile: Profile) -> Iterator[Check]:
+    """A shortfall only warns, since a deploy starts no job."""
+    if (settings := profile.sagemaker) is None:
+        return
+    needs = dict.fromkeys(
+        quota_names(settings.instance_type, settings.purchase, warm_pool=bool(settings.warm_pool)), settings.nodes
+    )
+    spot = "spot " * (settings.purchase == "spot")
+    needs[f"Maximum number of instances per {spot}training job"] = settings.nodes
+    needs[f"Number of instances across all {spot}training jobs"] = settings.nodes
+    needs["Longest run time for a training job"] = parse_duration(settings.max_runtime) or 0
+    quotas = _quotas_by_name(aws, set(needs))
+    for name, needed in needs.items():
+        if (quota := quotas.get(name)) is None:
+            yield Check(
+                "sagemaker quota", "unknown", f"{profile.region} lists no quota {name}", "It may not offer this."
+            )
+            continue
+        detail = f"{name}: {needed} needed, of {quota['Value']:.0f}"
+        if needed <= quota["Value"]:
+            yield Check("sagemaker quota", "passed", detail)
+        else:
+            yield Check(
+                "sagemaker quota",
+                "warning",
+                detail,
+                increase_command(profile.region, "sagemaker", quota["QuotaCode"], needed),
+            )
+
+
+def _activation(keys: list[str]) -> str:
+    wanted = " ".join(f"'TagKey={key},Status=Active'" for key in keys[:_TAGS_A_CALL])
+    return f"aws ce update-cost-allocation-tags-status --cost-allocation-tags-status {wanted}"
+
+
+def cost_tags(aws: Aws, profile: Profile) -> Iterator[Check]:
+    keys, client = [CLUSTER_TAG, *[POOL_TAG] * bool(profile.compute), *profile.tags], aws.client("ce", BILLING_REGION)
+    try:
+        pages = [client.list_cost_allocation_tags(TagKeys=keys)]
+    except ClientError as error:
+        # No permission helps here.
+        if "linked account" not in error_message(error).lower():
+            raise
+        fix = f"A day after the first deploy, in that account: {_activation(keys)}"
+        yield Check("cost tags", "unknown", "only the organization's management account can see them", fix)
+        return
+    while token := pages[-1].get("NextToken"):
+        pages.append(client.list_cost_allocation_tags(TagKeys=keys, NextToken=token))
+    statuses = {tag["TagKey"]: tag["Status"] for page in pages for tag in page["CostAllocationTags"]}
+    inactive = [key for key in keys if statuses.get(key) != "Active"]
+    if not inactive:
+        yield Check("cost tags", "passed", f"{listing(keys, 'and')} count in the bill")
+        return
+    when = "A day after the first deploy" if any(key not in statuses for key in inactive) else "Now"
+    fix = f"{when}, in the management account: {_activation(inactive)}"
+    yield Check("cost tags", "warning", f"the bill is not yet broken down by {listing(inactive)}", fix)
+
+
+def budget(aws: Aws, account: str, scope: DeployScope) -> Iterator[Check]:
+    """A budget that AWS refuses rolls back the teardown stack, and the other stacks are not deployed without it."""
+    settings = scope.profile.teardown
+    if settings.cap_usd is None or not settings.budget or scope.profile.region not in BUDGET_REGIONS:
+        return
+    fix = "set `teardown.budget: false`. The monthly cap holds without a budget."
+    try:
+        aws.client("budgets", BILLING_REGION).describe_budgets(AccountId=account, MaxResults=1)
+    except ClientError as error:
+        # The message is: "Account N is a linked account. To enable budgets for your account, ask the payer ...".
+        if "linked account" in error_message(error).lower():
+            detail = "the organization's management account has not enabled AWS Budgets for this account"
+            check = Check("budget", "failed", detail, f"Have it enabled, which can take a day, or {fix}")
+            yield check.blocking_only_if(not _has_budget(aws, scope, settings.cap_usd))
+            return
+        if is_denial(error):
+            advice = f"If the deploy is refused its budget, {fix}"
+            # CloudFormation has a role of its own, but a service control policy binds that role too.
+            if "service control policy" in error_message(error):
+                yield Check("budget", "warning", "a service control policy denies access to AWS Budgets", advice)
+            else:
+                yield Check("budget", "unknown", f"you may not call {error.operation_name}", advice)
+            return
+        # This only says that the account has no budgets yet.
+        if error_code(error) != "NotFoundException":
+            raise
+    yield Check("budget", "passed", "this account can use AWS Budgets")
+
+
+def _has_budget(aws: Aws, scope: DeployScope, cap_usd: float) -> bool:
+    """Read from the teardown stack, because the stored profile has the cap even if that stack was rolled back."""
+    if "teardown" not in scope.stacks:
+        return False
+    resources = template_of(aws, scope.stacks["teardown"])["Resources"].values()
+    budgets = (each["Properties"]["Budget"] for each in resources if each["Type"] == "AWS::Budgets::Budget")
+    return any(each["BudgetLimit"]["Amount"] == cap_usd for each in budgets)

@@ -1,0 +1,92 @@
+"""Every cluster in a region, with its cost and teardown's verdict. The field names are `sweep --json`'s."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from gpuyard.aws.clients import Aws
+from gpuyard.aws.errors import describe_problem
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.strays import Stray, stray_file_systems, stray_instances
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import CLUSTER_TAG, FILE_SYSTEM_OUTPUT, Names
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # None for the cluster as a whole.
+    pool: str | None
+    action: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ClusterVerdicts:
+    name: str
+    hourly_usd: float | None = None
+    month_usd: float | None = None
+    dry_run: bool = False
+    verdicts: list[Verdict] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def would_act(self) -> bool:
+        return not self.dry_run and any(each.action in ("stop", "park", "wake", "release") for each in self.verdicts)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    region: str
+    applied: bool
+    clusters: list[ClusterVerdicts]
+    strays: list[Stray]
+    errors: list[str]
+
+
+def _sentence(error: Exception) -> str:
+    return describe_problem(error) if isinstance(error, BotoCoreError | ClientError) else str(error)
+
+
+def judge(aws: Aws, name: str, clock: Clock, *, act: bool) -> ClusterVerdicts:
+    try:
+        operator = ClusterHandle(aws, name, clock, lambda message: None)
+        outcome = operator.one_pass(act=act)
+    except (OperationError, BotoCoreError, ClientError) as error:
+        return ClusterVerdicts(name, errors=[_sentence(error)])
+    verdicts = [Verdict(pool, decision.action, decision.reason) for pool, decision in outcome.decisions.items()]
+    if outcome.release and outcome.release.under_way:
+        verdicts.append(Verdict(None, "release", outcome.release.waiting_for or outcome.release.phase))
+    elif outcome.release_due is not None and outcome.release_due <= clock.now():
+        verdicts.append(Verdict(None, "release", "release_after is reached"))
+    elif not verdicts and not outcome.errors:
+        verdicts.append(Verdict(None, "keep", "it has no pools at present"))
+    hourly, month = (outcome.spend.hourly_usd, outcome.spend.usd) if outcome.spend else (None, None)
+    return ClusterVerdicts(name, hourly, month, operator.policy.dry_run, verdicts, outcome.errors)
+
+
+def sweep_region(aws: Aws, clock: Clock) -> Sweep:
+    names, file_systems, unsure = [], [], []
+    for stack in aws.cloudformation.get_paginator("describe_stacks").paginate().search("Stacks[]"):
+        name = next((tag["Value"] for tag in stack.get("Tags", []) if tag["Key"] == CLUSTER_TAG), "")
+        if stack["StackName"] == Names(name).stack("base"):
+            names.append(name)
+        elif stack["StackName"] == Names(name).stack("lustre"):
+            own = [each["OutputValue"] for each in stack.get("Outputs", []) if each["OutputKey"] == FILE_SYSTEM_OUTPUT]
+            file_systems += own
+            unsure += [] if own else [name]
+    strays: list[Stray] = []
+    errors = []
+    searches: tuple[Iterator[Stray], ...] = (
+        stray_instances(aws, names, clock.now()),
+        stray_file_systems(aws, file_systems, unsure, clock.now()),
+    )
+    for search in searches:
+        try:
+            strays += search
+        except ClientError as error:
+            errors.append(_sentence(error))
+    return Sweep(aws.region, False, [judge(aws, name, clock, act=False) for name in sorted(names)], strays, errors)

@@ -1,0 +1,220 @@
+"""A SageMaker container's entry point: `container.py OPTIONS -- SCRIPT ARGUMENTS`.
+
+It reads SageMaker's folders and starts the launcher that lies beside it, the same one as on EC2. Like the launcher it
+stands alone and keeps to Python 3.8; only secrets need boto3.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+# With a dot, which no dataset's name has.
+LAUNCHER_CHANNEL, CODE_CHANNEL = "gpuyard.launcher", "gpuyard.code"
+SECRET_PREFIX = "GPUYARD_SECRET_"
+
+_DNS_TIMEOUT_SECONDS = 900
+# SageMaker keeps this much of the failure file, less what it puts around it.
+_FAILURE_CHARACTERS = 900
+_STOPPED = 128 + signal.SIGTERM
+_COMPAT = Path("/usr/local/cuda/compat")
+
+
+class FailedError(Exception):
+    """What SageMaker is to give as the reason."""
+
+
+def _failure(who: str, host: str, status: int, lines: list[str]) -> FailedError:
+    head = f"{who} on {host} ended with status {status}"
+    while len(head) + sum(len(line) + 1 for line in lines) > _FAILURE_CHARACTERS:
+        lines = lines[1:]
+    return FailedError("\n".join([head, *lines]))
+
+
+def _address(host: str) -> str:
+    """A host has no name in DNS until it is up."""
+    give_up_at = time.monotonic() + _DNS_TIMEOUT_SECONDS
+    while time.monotonic() < give_up_at:
+        with contextlib.suppress(OSError):
+            return socket.gethostbyname(host)
+        time.sleep(1)
+    raise FailedError(f"{host} never appeared in DNS")
+
+
+def _secrets() -> dict[str, str]:
+    arns = {name[len(SECRET_PREFIX) :]: arn for name, arn in os.environ.items() if name.startswith(SECRET_PREFIX)}
+    values = {}
+    for name, arn in arns.items():
+        try:
+            import boto3
+
+            client = boto3.Session(region_name=arn.split(":")[3]).client("secretsmanager")
+            values[name] = client.get_secret_value(SecretId=arn)["SecretString"]
+        except Exception as error:
+            raise FailedError(
+                f"the secret of {name} cannot be read, for which the image needs boto3: {error!r}"
+            ) from None
+    return values
+
+
+def library_path(compat: Path, driver_report: Path, current: str) -> str:
+    """Puts the image's CUDA compatibility libraries first where the host's driver is older than they are.
+
+    Nothing else does. The image's entry point is not run, and where it starts AWS's start_cuda_compat.sh with `bash`,
+    the path that the script exports is lost with that shell.
+    """
+
+    def version(text: str) -> list[int]:
+        found = re.search(r"\b(\d{3,})\.(\d+)", text)
+        return [int(part) for part in found.groups()] if found else []
+
+    bundled = max((version(library.name) for library in compat.glob("libcuda.so.*")), default=[])
+    driver = version(driver_report.read_text()) if driver_report.exists() else []
+    return f"{compat}:{current}".rstrip(":") if driver and driver < bundled else current
+
+
+class Host:
+    def __init__(self, root: Path, options: argparse.Namespace, command: list[str]) -> None:
+        resources = json.loads((root / "input/config/resourceconfig.json").read_text())
+        # So that algo-10 comes after algo-9, and a node's rank says which log stream is its own.
+        self._hosts = sorted(resources["hosts"], key=lambda host: (len(host), host))
+        self._name, self._interface = resources["current_host"], resources["network_interface_name"]
+        self._root, self._options, self._command = root, options, command
+        self._folder = Path(tempfile.mkdtemp(prefix="gpuyard-"))
+        for name in ("output", "torchrun-output"):
+            (self._folder / name).touch()
+        self._launcher = Path(__file__).with_name("launcher.py")
+        (self._folder / "launcher.py").write_bytes(self._launcher.read_bytes())
+        self._output = (self._folder / "output").open("rb")
+
+    def stop(self, *_: object) -> None:
+        (self._folder / "stop").touch()
+
+    @property
+    def _is_stopping(self) -> bool:
+        return (self._folder / "stop").exists()
+
+    def _set_variables(self) -> None:
+        defaults = {
+            "NCCL_SOCKET_IFNAME": self._interface,
+            "GLOO_SOCKET_IFNAME": self._interface,
+            # NCCL takes containers with the same host name to share a machine.
+            "NCCL_HOSTID": self._name,
+            **({"FI_EFA_USE_HUGE_PAGE": "0"} if self._options.efa else {}),
+        }
+        os.environ.update({name: value for name, value in defaults.items() if name not in os.environ})
+        if libraries := library_path(
+            _COMPAT, Path("/proc/driver/nvidia/version"), os.environ.get("LD_LIBRARY_PATH", "")
+        ):
+            os.environ["LD_LIBRARY_PATH"] = libraries
+
+    def run(self) -> int:
+        self._set_variables()
+        (archive,) = (self._root / "input/data" / CODE_CHANNEL).glob("*.tar.gz")
+        with tarfile.open(archive) as code:
+            code.extraction_filter = getattr(tarfile, "data_filter", None)
+            code.extractall(self._root / "code")
+        secrets = _secrets()
+        # The launcher sets these two itself, unless they are the user's choice.
+        chosen = ["NCCL_DEBUG", "LD_LIBRARY_PATH"] if self._options.keep_library_path else ["NCCL_DEBUG"]
+        plan = {
+            "command": self._command,
+            "code": str(self._root / "code"),
+            "variables": {name: os.environ[name] for name in chosen if name in os.environ},
+            "secrets": list(secrets),
+            "environment": str(self._folder / "environment") if self._options.install else None,
+            "nodes": len(self._hosts),
+            "node_rank": self._hosts.index(self._name),
+            "processes": self._options.processes,
+            "address": _address(self._hosts[0]),
+            "port": 20_000 + zlib.crc32(os.environ.get("TRAINING_JOB_NAME", "").encode()) % 10_000,
+            "efa": self._options.efa,
+        }
+        (self._folder / "plan.json").write_text(json.dumps(plan))
+        prepare = self._start("prepare", secrets)
+        while prepare.poll() is None and not self._is_stopping:
+            self._pass_output_on()
+        if self._is_stopping:
+            return _STOPPED
+        if prepare.returncode:
+            raise _failure("pip", self._name, prepare.returncode, self._last_lines("output", "torchrun-output"))
+        return self._train(self._start("node", secrets))
+
+    def _start(self, mode: str, secrets: dict[str, str]) -> subprocess.Popen[bytes]:
+        with (self._folder / "torchrun-output").open("ab") as errors:
+            command = [sys.executable, str(self._folder / "launcher.py"), mode, str(self._folder)]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=errors, stderr=errors)
+        assert process.stdin is not None
+        with process.stdin as pipe:
+            pipe.write(json.dumps(secrets).encode())
+        return process
+
+    def _pass_output_on(self) -> None:
+        time.sleep(0.2)
+        sys.stdout.buffer.write(self._output.read())
+        sys.stdout.buffer.flush()
+
+    def _last_lines(self, *names: str) -> list[str]:
+        self._pass_output_on()
+        lines = (line for name in names for line in (self._folder / name).read_text(errors="replace").splitlines())
+        return [line[:300] for line in lines if line.strip()][-25:]
+
+    def _train(self, torchrun: subprocess.Popen[bytes]) -> int:
+        """Waits for torchrun and not only for the ranks, since the first host's serves the other hosts' ranks."""
+        while True:
+            status = torchrun.poll()
+            self._pass_output_on()
+            exits: list[dict[str, Any]] = [json.loads(file.read_text()) for file in self._folder.glob("exit-*")]
+            if failed := [each for each in exits if each["status"] and not each["signalled"]]:
+                # SageMaker reports the host that ends first, so this one does not wait.
+                first = min(failed, key=lambda each: each["at"])
+                self._pass_output_on()
+                raise _failure(f"rank {first['rank']}", self._name, first["status"], first["lines"])
+            if status is not None and self._is_stopping:
+                # Never 0, or a job that spot has interrupted could count as complete.
+                return _STOPPED
+            if status is not None and (cut_short := [each for each in exits if each["outside_signal"]]):
+                first = min(cut_short, key=lambda each: each["rank"])
+                cause = f"a {first['outside_signal']} that gpuyard did not send"
+                raise FailedError(f"rank {first['rank']} on {self._name} ended on {cause}")
+            if status is not None and len(exits) == self._options.processes:
+                return 0
+            if status is not None:
+                raise _failure("torchrun", self._name, status or 1, self._last_lines("torchrun-output"))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--processes", type=int, required=True)
+    parser.add_argument("--efa", action="store_true")
+    parser.add_argument("--install", action="store_true")
+    parser.add_argument("--keep-library-path", action="store_true")
+    divide = sys.argv.index("--")
+    # It lies in ROOT/input/data/CHANNEL.
+    root = Path(__file__).absolute().parents[3]
+    host = Host(root, parser.parse_args(sys.argv[1:divide]), sys.argv[divide + 1 :])
+    signal.signal(signal.SIGTERM, host.stop)
+    try:
+        return host.run()
+    except FailedError as error:
+        (root / "output").mkdir(exist_ok=True)
+        (root / "output/failure").write_text(str(error), encoding="utf-8", errors="replace")
+        print(f"gpuyard: {str(error).splitlines()[0]}", flush=True)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,145 @@
+"""The cluster's state table in DynamoDB."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.state.records import FORMAT, Record
+from gpuyard.util import codec
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import EXPIRY_ATTRIBUTE, PARTITION_KEY, SORT_KEY
+
+R = TypeVar("R", bound=Record)
+Item = dict[str, Any]
+
+
+class UnreadableRecordError(OperationError):
+    """A record is damaged, or in a format from a later release."""
+
+
+class MissingTableError(OperationError):
+    """Someone has deleted the table."""
+
+
+class ConflictError(OperationError):
+    """Someone else wrote the record after it was read."""
+
+
+@contextlib.contextmanager
+def explaining_a_missing_table(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        if error_code(error) != "ResourceNotFoundException":
+            raise
+        raise MissingTableError(
+            f"The state table {name} has been deleted, so nothing parks this cluster. `gpuyard park CLUSTER --now` "
+            "terminates its nodes; `gpuyard up CLUSTER`, `deploy`, `release` and `destroy` create the table again."
+        ) from None
+
+
+def _sort_key(kind: type[Record], name: str) -> str:
+    return f"{kind.kind}/{name}"
+
+
+def _key(kind: type[Record], name: str) -> Item:
+    return {PARTITION_KEY: {"S": kind.partition}, SORT_KEY: {"S": _sort_key(kind, name)}}
+
+
+@dataclass
+class Records:
+    """Records as they were read. A write through this succeeds only if the record is still as it was read."""
+
+    table: StateTable
+    items: dict[str, Item]
+
+    def names(self, kind: type[Record]) -> list[str]:
+        prefix = _sort_key(kind, "")
+        return sorted(key.removeprefix(prefix) for key in self.items if key.startswith(prefix))
+
+    def get(self, kind: type[R], name: str) -> R | None:
+        key = _sort_key(kind, name)
+        if (item := self.items.get(key)) is None:
+            return None
+        try:
+            if item["format"]["N"] != str(FORMAT):
+                raise ValueError(f"it has format {item['format']['N']}, and this gpuyard reads {FORMAT}")
+            return codec.decode(kind, item["body"]["S"])
+        except (KeyError, ValueError) as error:
+            raise UnreadableRecordError(f"The record {key} in {self.table.name} cannot be read: {error}") from error
+
+    def get_if_readable(self, kind: type[R], name: str) -> R | None:
+        """Only for where a missing record is as safe to assume as any other."""
+        try:
+            return self.get(kind, name)
+        except UnreadableRecordError:
+            return None
+
+    def save(self, record: Record, *, expires_at: float | None = None) -> None:
+        key = _sort_key(type(record), record.name)
+        self.items[key] = self.table.put(record, expires_at=expires_at, condition=self._unchanged(key))
+
+    def _unchanged(self, key: str) -> Item:
+        body = self.items.get(key, {}).get("body")
+        if body is None:
+            return {"ConditionExpression": "attribute_not_exists(body)"}
+        return {"ConditionExpression": "body = :body", "ExpressionAttributeValues": {":body": body}}
+
+
+@dataclass(frozen=True)
+class StateTable:
+    aws: Aws
+    name: str
+
+    def read(self, partition: str) -> Records:
+        return self._query(f"{PARTITION_KEY} = :partition", {":partition": {"S": partition}})
+
+    def read_named(self, kind: type[Record], prefix: str) -> Records:
+        values = {":partition": {"S": kind.partition}, ":prefix": {"S": _sort_key(kind, prefix)}}
+        return self._query(f"{PARTITION_KEY} = :partition AND begins_with({SORT_KEY}, :prefix)", values)
+
+    def _query(self, condition: str, values: Item) -> Records:
+        pages = self.aws.dynamodb.get_paginator("query").paginate(
+            TableName=self.name,
+            KeyConditionExpression=condition,
+            ExpressionAttributeValues=values,
+            ConsistentRead=True,
+        )
+        return Records(self, {item[SORT_KEY]["S"]: item for page in pages for item in page["Items"]})
+
+    def read_one(self, kind: type[Record], name: str) -> Records:
+        answer = self.aws.dynamodb.get_item(TableName=self.name, Key=_key(kind, name), ConsistentRead=True)
+        return Records(self, {_sort_key(kind, name): answer["Item"]} if "Item" in answer else {})
+
+    def get(self, kind: type[R], name: str) -> R | None:
+        return self.read_one(kind, name).get(kind, name)
+
+    def get_if_readable(self, kind: type[R], name: str) -> R | None:
+        return self.read_one(kind, name).get_if_readable(kind, name)
+
+    def put(self, record: Record, *, expires_at: float | None = None, condition: Item | None = None) -> Item:
+        item = _key(type(record), record.name) | {
+            "format": {"N": str(FORMAT)},
+            "body": {"S": codec.encode(record)},
+        }
+        if expires_at is not None:
+            item[EXPIRY_ATTRIBUTE] = {"N": str(int(expires_at))}
+        try:
+            self.aws.dynamodb.put_item(TableName=self.name, Item=item, **(condition or {}))
+        except ClientError as error:
+            if error_code(error) != "ConditionalCheckFailedException":
+                raise
+            # botocore repeats a write whose answer was lost, and the repeat then meets its own first try.
+            key = _sort_key(type(record), record.name)
+            if self.read_one(type(record), record.name).items.get(key, {}).get("body") != item["body"]:
+                raise ConflictError(f"Someone else changed {key} at the same moment. Try again.") from None
+        return item
+
+    def delete(self, kind: type[Record], name: str) -> None:
+        self.aws.dynamodb.delete_item(TableName=self.name, Key=_key(kind, name))

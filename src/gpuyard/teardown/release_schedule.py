@@ -1,0 +1,63 @@
+"""When a cluster is due for release, and what calls one off. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gpuyard.aws.groups import Group
+from gpuyard.aws.stacks import Stack
+from gpuyard.backends.sagemaker.records import TrainingJob
+from gpuyard.state.job_records import Job
+from gpuyard.state.records import CLUSTER, LustreState, PoolSettings, PoolState, Release
+from gpuyard.state.table import Records
+from gpuyard.teardown.policy import Policy
+from gpuyard.util.durations import HOUR
+from gpuyard.util.names import StackKind
+
+RETRY_BLOCKED_AFTER = 6 * HOUR
+
+
+def _states(records: Records) -> list[PoolState]:
+    return [state for name in records.names(PoolState) if (state := records.get(PoolState, name))]
+
+
+def release_due(
+    policy: Policy, records: Records, groups: Sequence[Group], stacks: Mapping[StackKind, Stack]
+) -> float | None:
+    if policy.release_after is None or any(stack.busy for stack in stacks.values()):
+        return None
+    # Such stacks hold nothing that bills, and a change set may be waiting for a plain `cdk deploy` to carry it out.
+    if all(stack.empty for stack in stacks.values()):
+        return None
+    states = _states(records)
+    deployed = [settings for name in records.names(PoolSettings) if (settings := records.get(PoolSettings, name))]
+    # A pool that waits for its Capacity Block, or for at most a day for Lustre's import, is about to need both stacks.
+    about_to_start = {state.name for state in states if state.cause == "block-start" or state.awaits_import}
+    waiting = about_to_start & {each.name for each in deployed}
+    on_ec2 = [job for name in records.names(Job) if (job := records.get(Job, name))]
+    training = [run for name in records.names(TrainingJob) if (run := records.get(TrainingJob, name))]
+    results = [*(job.result for job in on_ec2), *(run.result if run.is_settled else None for run in training)]
+    if waiting or None in results or any(group.desired or group.instances for group in groups):
+        return None
+    moments = [moment for state in states for moment in (state.since, state.hold_until)]
+    moments += [*(settings.created_at for settings in deployed), *(result.at for result in results if result)]
+    if "lustre" in stacks and (lustre := records.get(LustreState, CLUSTER)):
+        # Nodes that went with their stack, by a plain `cdk destroy`, were never parked.
+        moments += [lustre.created_at, lustre.writer_seen_at or 0]
+    if not moments:
+        return None
+    due = max(moments) + policy.release_after
+    if (last := records.get(Release, CLUSTER)) is None:
+        return due
+    return max(due, last.phase_since + (RETRY_BLOCKED_AFTER if last.phase == "blocked" else policy.release_after))
+
+
+def reason_to_cancel_release(release: Release, records: Records, groups: Sequence[Group], now: float) -> str | None:
+    states = {name: records.get_if_readable(PoolState, name) for name in records.names(PoolState)}
+    for group in groups:
+        state = states.get(group.pool)
+        if group.desired and (state is None or state.mode == "up"):
+            return f"the pool {group.pool} is up"
+    if not release.by_hand and any(state is None or state.hold_until > now for state in states.values()):
+        return "there is a hold"
+    return None

@@ -1,0 +1,153 @@
+"""`run` and its siblings against a deployed cluster whose nodes never boot."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpuyard.backends.ec2.client import Submission, cancel
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.jobs.access_checks import require_network
+from gpuyard.jobs.request import read_request
+from gpuyard.jobs.status import all_jobs
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import InputError, OperationError
+from tests.support.accounts import without_schedule
+from tests.support.audit import audited_sandbox
+from tests.support.commands import run
+from tests.support.jobs import SMALL_TYPE, Yard, script
+from tests.support.profiles import make_profile, pool
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    with audited_sandbox(max_nodes=0) as sandbox:
+        pools = [pool(name, SMALL_TYPE, start=False) for name in "ab"]
+        limits = {"max_uptime": "5h", "monthly_cap_usd": 100}
+        yield Yard(sandbox, edit=without_schedule, compute=pools, network__egress="endpoints", teardown=limits)
+
+
+@pytest.fixture
+def yard(deployed):
+    yield deployed
+    operator_of(deployed).park(["a", "b"], at_once=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return script(tmp_path / "job", f"# {tmp_path}")
+
+
+def operator_of(yard):
+    return ClusterHandle(yard.aws, "demo", Clock(0, 1), lambda text: None)
+
+
+def footprint(yard):
+    code = yard.aws.s3.list_objects_v2(Bucket=operator_of(yard).bucket)["KeyCount"]
+    return code, [group.desired for group in yard.cloud.groups()], len(all_jobs(yard.cloud, 0))
+
+
+def test_what_is_refused_wakes_nothing_and_uploads_nothing(yard, folder):
+    secrets = yard.aws.client("secretsmanager")
+    untagged = secrets.create_secret(Name="untagged", SecretString="x")["ARN"]
+    before, on_a = footprint(yard), ("--pool", "a")
+    for arguments, words in [
+        (("--", "job.py"), "Give --pool a or b"),
+        ((*on_a, "--", "jbo.py"), "Did you mean job.py?"),
+        ((*on_a, "--image", "pytorch/pytorch", "--", "job.py"), "no route to the internet"),
+        ((*on_a, "--secret", f"A={untagged}", "--", "job.py"), "tag-resource"),
+        ((*on_a, "--secret", f"A={untagged.replace('untagged', 'gone')}", "--", "job.py"), "no secret"),
+    ]:
+        assert words in yard.run(folder, *arguments, expect=2).stderr
+    unanswered = yard.gpuyard("run", "demo", "--dir", folder, *on_a, "--", "job.py", expect=2).stderr
+    assert all(
+        words in unanswered for words in ("an hour", "max_uptime will stop this job in about 5h", "monthly cap will")
+    )
+    (folder / "requirements.txt").write_text("torch\n")
+    assert "pip could not install" in yard.run(folder, *on_a, "--", "job.py", expect=2).stderr
+    assert footprint(yard) == before
+
+
+def test_a_pool_and_a_name_have_one_job_until_it_is_cancelled(yard, folder):
+    started = yard.run(folder, "--pool", "a", "--name", "one", "--detach", "--", "job.py").stdout.strip()
+    (folder / "more.py").touch()
+    before = footprint(yard)
+    assert "busy with the job one" in yard.run(folder, "--pool", "a", "--", "job.py", expect=2).stderr
+    assert "on the pool a" in yard.run(folder, "--pool", "b", "--name", "one", "--", "job.py", expect=2).stderr
+    for command in ("logs", "cancel"):
+        assert "Did you mean one?" in yard.gpuyard(command, "demo", "onee", expect=2).stderr
+    assert "nodes 0 to 1" in yard.gpuyard("logs", "demo", "--node", 2, expect=2).stderr
+    assert footprint(yard) == before
+    assert yard.status("demo")["pools"][0]["job"]["state"] == "waiting"
+    assert "was cancelled" in yard.gpuyard("cancel", "demo", started).stderr
+    yard.run(folder, "--pool", "a", "--name", "one", "--detach", "--", "job.py")
+    assert [job["state"] for job in yard.jobs() if job["name"] == "one"] == ["cancelled", "waiting"]
+
+
+def test_of_two_runs_at_once_one_is_refused(yard, folder):
+    runs = [yard.start("run", "demo", "-yd", "--pool", "a", "--name", n, "--dir", folder, "--", "job.py") for n in "xy"]
+    answers = [(*process.communicate(), process.returncode) for process in runs]
+    assert sorted(status for *_, status in answers) == [0, 2]
+    assert [job["id"] for job in yard.jobs() if not job["ended_at"]] == "".join(out for out, *_ in answers).split()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_runs_that_race_a_park_never_give_two_jobs_or_lose_one(yard, folder, seed):
+    dice, operator = random.Random(seed), operator_of(yard)
+    operator.up({"a": 2})
+
+    def act(name, delay):
+        mine = operator_of(yard)
+        time.sleep(delay)
+        try:
+            if name is None:
+                return mine.park(["a"], at_once=True)
+            return Submission(mine, mine.profile.compute[0], read_request(["job.py"], folder, 0, name=name)).submit().id
+        except OperationError as error:
+            return error
+
+    with ThreadPoolExecutor(3) as threads:
+        *submitted, parked = threads.map(act, ("x", "y", None), [dice.uniform(0, 0.4) for _ in range(3)])
+    operator.one_pass()
+    jobs = {job.id: job.state for job in all_jobs(yard.cloud, 0)}
+    states = [jobs[each] for each in submitted if isinstance(each, str)]
+    assert all("is busy" in str(each) for each in submitted if not isinstance(each, str))
+    is_up = any(group.desired for group in yard.cloud.groups())
+    assert sorted(states) in ([["waiting"], ["stopped", "waiting"]] if is_up else [["stopped"], ["stopped"] * 2])
+    assert parked is None or is_up
+    with operator.commands() as commands:
+        for each in jobs:
+            cancel(commands, each, at_once=True)
+
+
+def test_shell_starts_a_session_on_the_chosen_node_as_the_jobs_user(yard, tmp_path):
+    assert "`gpuyard up`" in yard.gpuyard("shell", "demo", expect=1).stderr
+    operator_of(yard).up({"b": 2})
+    nodes = sorted(each.id for group in yard.cloud.groups() for each in group.instances)
+    assert "give 0 to 1" in yard.gpuyard("shell", "demo", "--node", "2", expect=2).stderr
+    for name in ("aws", "session-manager-plugin"):
+        (tmp_path / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    environment = yard.sandbox.environment | {"PATH": f"{tmp_path}:{yard.sandbox.environment['PATH']}"}
+    words = run("gpuyard", "shell", "demo", "--node", 1, env=environment).stdout.splitlines()
+    assert words[:6] == ["ssm", "start-session", "--region", "us-east-1", "--target", nodes[1]]
+    assert json.loads(words[-1]) == {"command": ["sudo -iu gpuyard"]}
+
+
+def test_requirements_in_a_vpc_of_ones_own_need_a_way_to_an_index(aws, folder):
+    vpc = aws.ec2.create_vpc(CidrBlock="10.9.0.0/16")["Vpc"]["VpcId"]
+    subnet = aws.ec2.create_subnet(VpcId=vpc, CidrBlock="10.9.0.0/24")["Subnet"]["SubnetId"]
+    profile = make_profile(network={"vpc_id": vpc, "subnet_id": subnet})
+
+    def check(requirements, **options):
+        (folder / "requirements.txt").write_bytes(requirements)
+        require_network(aws, profile, read_request(["job.py"], folder, 0, **options))
+
+    with pytest.raises(InputError, match="no route to the internet"):
+        check(b"torch")
+    check("--no-index\ntorch".encode("utf-16"))
+    check(b"# nothing")
+    check(b"torch", env=["PIP_INDEX_URL=https://mirror.internal/simple"])
+    check(b"torch", image="123456789012.dkr.ecr.us-east-1.amazonaws.com/train:1")

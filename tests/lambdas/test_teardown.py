@@ -1,0 +1,328 @@
+"""Teardown's calls against a deployed cluster, each judged by the deployed role."""
+
+import datetime
+import json
+import os
+import sys
+import time
+
+import pytest
+from cfnlint.data import AdditionalSpecs
+from cfnlint.helpers import load_resource
+
+from gpuyard.aws.stacks import Stack
+from gpuyard.state.lease import BusyError, lease
+from gpuyard.state.records import LeaseRecord, LustreState
+from gpuyard.state.table_protection import set_protection
+from gpuyard.teardown.cloud import Cloud
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
+from tests.support.accounts import answer_with, deploy_assembly, unique_name
+from tests.support.boto3_only import boto3_only
+from tests.support.commands import aws_in, eventually, run
+from tests.support.guest.role_audit import Judge, action_of
+from tests.support.profiles import LUSTRE, ROOT
+from tests.support.templates import as_list, sample, variant
+
+
+@pytest.fixture(scope="module")
+def clusters(shared_sandbox):
+    """The second's name begins with the first's, as a careless wildcard would need."""
+    names = [name := unique_name(), f"{name}-compute"]
+    for name in names:
+        deploy_assembly(aws_in(shared_sandbox), variant(name=name, storage__lustre=LUSTRE))
+    return names
+
+
+def judge_of(sandbox, cluster, stack, role_prefix):
+    aws = aws_in(sandbox)
+    resources = aws.cloudformation.list_stack_resources(StackName=f"{cluster}-{stack}")["StackResourceSummaries"]
+    (role,) = (
+        r["PhysicalResourceId"]
+        for r in resources
+        if r["ResourceType"] == "AWS::IAM::Role" and r["LogicalResourceId"].startswith(role_prefix)
+    )
+    return Judge(role, aws.session)
+
+
+def every_call(sandbox, cluster):
+    """Makes each of `Cloud`'s calls, and returns them. Only the deletions are not carried out."""
+    aws, calls = aws_in(sandbox), []
+    aws.session.events.register(
+        "provide-client-params", lambda params, model, **_: calls.append((action_of(model), params))
+    )
+    cloud, now = Cloud(aws, cluster), time.time()
+    answer_with(aws.cloudformation, "DeleteStack", {})
+    answer_with(
+        aws.ec2,
+        "DescribeCapacityReservations",
+        {"CapacityReservations": [{"State": "active", "StartDate": datetime.datetime.now(datetime.UTC)}]},
+    )
+    with lease(cloud.table):
+        lustre = cloud.control().get(LustreState, "cluster")
+    (group,) = cloud.groups()
+    admin = aws_in(sandbox).autoscaling
+    admin.update_auto_scaling_group(AutoScalingGroupName=group.name, MinSize=1)
+    admin.suspend_processes(AutoScalingGroupName=group.name, ScalingProcesses=["Launch"])
+    cloud.resize(cloud.groups()[0], 0), cloud.resize(cloud.groups()[0], 2)
+    (group,) = eventually(lambda: [each for each in cloud.groups() if each.nodes == 2 == len(each.instances)])
+    assert (group.minimum, group.suspended, cloud.group_exists(group.name)) == (0, (), True)
+    cloud.loads("p5.48xlarge", [group.instances[0].id], now - 600, now)
+    for enabled in (False, True):
+        set_protection(aws, cloud.table.name, enabled=enabled)
+    assert cloud.file_system_exists(lustre.file_system_id)
+    assert {task.lifecycle for task in cloud.tasks(lustre.file_system_id)} == {"SUCCEEDED"}
+    retry = cloud.start_import(lustre.file_system_id, cloud.links(lustre.file_system_id))
+    eventually(lambda: cloud.export_task(retry).lifecycle == "SUCCEEDED")
+    admin.set_instance_protection(
+        AutoScalingGroupName=group.name, InstanceIds=[group.instances[0].id], ProtectedFromScaleIn=True
+    )
+    cloud.unprotect(cloud.groups()[0])
+    assert not any(instance.protected for instance in cloud.groups()[0].instances)
+    cloud.reports(), cloud.launch_failure(group), cloud.block("cr-1"), cloud.resize(group, 2)
+    assert len(cloud.writers(lustre)) == 2
+    answer_with(aws.autoscaling, "TerminateInstanceInAutoScalingGroup", {})
+    cloud.topology([group.instances[0].id]), cloud.replace_node(group.instances[0].id)
+    for kind in ("compute", "lustre"):
+        cloud.stack_failure(stack := cloud.stack(kind)), cloud.delete_stack(stack)
+    for link in cloud.links(lustre.file_system_id):
+        cloud.set_exports(link, [])
+    assert [(link.imports, link.exports) for link in cloud.links(lustre.file_system_id)] == [
+        (["NEW", "CHANGED", "DELETED"], [])
+    ] * 2
+    task = cloud.start_export(lustre.file_system_id, ["checkpoints"], cluster)
+    eventually(lambda: cloud.export_task(task).lifecycle == "SUCCEEDED")
+    (
+        cloud.export_queue_age(lustre.file_system_id, now - 600, now),
+        cloud.export_failures(lustre),
+        cloud.publish("ü\n" * 200, "text"),
+    )
+    return calls
+
+
+def test_the_role_allows_every_call_on_its_own_cluster_and_no_change_or_stored_data_on_another(
+    shared_sandbox, clusters
+):
+    judge = judge_of(shared_sandbox, clusters[0], "teardown", "Teardown")
+    own, others = (every_call(shared_sandbox, cluster) for cluster in clusters)
+    assert [action for action, parameters in own if not judge.allows(action, parameters)] == []
+    granted = {
+        action
+        for each in variant(name=clusters[0], storage__lustre=LUSTRE)["teardown"].statements("")
+        for action in as_list(each["Action"])
+    }
+    assert granted - {action for action, _ in own} == {"logs:CreateLogStream", "logs:PutLogEvents"}
+    reaching = {action for action, parameters in others if judge.allows(action, parameters)}
+    assert reaching == only_on_star("teardown", "") | {"sts:GetCallerIdentity"}
+    assert all(action.partition(":")[2].startswith(("Describe", "Get")) for action in reaching)
+    bucket = {
+        "Bucket": Cloud(aws_in(shared_sandbox), clusters[0]).stack("base").outputs["CheckpointBucket"],
+        "Key": "x",
+    }
+    assert judge.allows("s3:ListBucket", bucket | {"Prefix": ""})
+    verbs = ("DeleteObject", "DeleteObjectVersion", "PutObject", "GetObject")
+    allowed = {
+        folder: [verb for verb in verbs if judge.allows(f"s3:{verb}", bucket | {"Key": f"{clusters[0]}/{folder}/x"})]
+        for folder in ("checkpoints", "work", "code")
+    }
+    # FSx may ask of whoever changes a link what it asks of whoever creates one.
+    assert allowed == {"checkpoints": ["PutObject", "GetObject"], "work": ["PutObject", "GetObject"], "code": []}
+    lent = variant(name=clusters[0], storage__lustre=LUSTRE)["lustre"].statements("GuardLinkUpdates")
+    harmless = ("s3:Get", "s3:List", "s3:PutObject", "iam:")
+    assert all(action.startswith(harmless) for each in lent for action in as_list(each["Action"]))
+
+
+def test_whatever_is_in_the_clients_security_group_counts_as_a_writer(aws):
+    def interface(name, status):
+        return {"NetworkInterfaceId": name, "Status": status}
+
+    asked = []
+    aws.ec2.meta.events.register(
+        "provide-client-params.*.DescribeNetworkInterfaces", lambda params, **_: asked.append(params)
+    )
+    found = [interface("eni-of-a-notebook", "in-use"), interface("eni-of-nothing", "available")]
+    answer_with(aws.ec2, "DescribeNetworkInterfaces", {"NetworkInterfaces": found})
+    assert Cloud(aws, unique_name()).writers(LUSTRE_STATE) == ["eni-of-a-notebook"]
+    assert asked == [{"Filters": [{"Name": "group-id", "Values": ["sg-1"]}]}]
+
+
+def test_a_node_can_write_only_its_own_kind_of_record_in_its_own_cluster(shared_sandbox, clusters):
+    own, other = clusters
+    node = judge_of(shared_sandbox, own, "compute", "Poolmain")
+    buckets = {name: Cloud(aws_in(shared_sandbox), name).stack("base").outputs["CheckpointBucket"] for name in clusters}
+
+    def record(cluster, partition):
+        return {"TableName": f"gpuyard-{cluster}", "Item": {"pk": {"S": partition}}}
+
+    def checkpoint(cluster, folder="checkpoints"):
+        return {"Bucket": buckets[cluster], "Key": f"{cluster}/{folder}/x"}
+
+    assert node.allows("dynamodb:PutItem", record(own, "node"))
+    assert node.allows("s3:PutObject", checkpoint(own))
+    denied = [
+        *((f"dynamodb:{verb}Item", record(own, "control")) for verb in ("Put", "Update", "Delete", "BatchWrite")),
+        ("dynamodb:PutItem", record(other, "node")),
+        ("dynamodb:GetItem", record(other, "control")),
+        ("s3:GetObject", checkpoint(other)),
+        ("s3:PutObject", checkpoint(own, "code")),
+        ("s3:DeleteObjectVersion", checkpoint(own)),
+        ("ssm:GetParameter", {"Name": f"/gpuyard/{other}/lustre"}),
+        ("logs:PutLogEvents", {"logGroupName": f"/gpuyard/{other}/nodes"}),
+        ("cloudwatch:PutMetricData", {"Namespace": "AWS/FSx"}),
+    ]
+    assert [action for action, parameters in denied if node.allows(action, parameters)] == []
+
+
+def only_on_star(kind, prefix):
+    statements = sample("p5-pretrain")[kind].statements(prefix)
+    return {action for each in statements if "*" in as_list(each["Resource"]) for action in as_list(each["Action"])}
+
+
+def test_the_docs_list_every_action_on_star_and_aws_offers_no_narrower_resource_for_them():
+    actions = set().union(*(only_on_star(kind, "") for kind in ("teardown", "lustre", "compute")))
+    page, reference = (ROOT / "docs/teardown.md").read_text(), load_resource(AdditionalSpecs, "Policies.json")
+    assert [action for action in actions if f"`{action}`" not in page] == []
+    narrower = {
+        action
+        for action in actions
+        if reference[action.split(":")[0]]["Actions"][action.split(":")[1].lower()].get("Resources")
+    }
+    # Classic metrics are in no dataset, and the ARNs of a node and a shell are not known beforehand.
+    on_datasets = {"cloudwatch:PutMetricData", "cloudwatch:GetMetricData"}
+    assert narrower <= on_datasets | {"ssm:UpdateInstanceInformation", "ssmmessages:OpenDataChannel"}
+
+
+def test_the_deployed_code_imports_with_only_boto3_and_knows_its_time_zone(tmp_path):
+    assembly, packages = sample("p5-pretrain"), boto3_only(tmp_path / "packages")
+    functions = [function for kind in assembly.kinds for function in assembly[kind].all("Lambda::Function")]
+    assert len(functions) == 3
+    for function in functions:
+        asset = assembly.folder / f"asset.{function['Code']['S3Key'].removesuffix('.zip')}"
+        module, _, name = function["Handler"].rpartition(".")
+        code = f"from {module} import {name}; import gpuyard; print(gpuyard.__file__)"
+        if "PYTHONTZPATH" in function.get("Environment", {}).get("Variables", {}):
+            code += "; import sys, zoneinfo; sys.modules['tzdata'] = None; zoneinfo.ZoneInfo('Europe/Berlin')"
+        environment = os.environ | {"PYTHONPATH": f"{asset}:{packages}", "PYTHONTZPATH": f"{asset}/zoneinfo"}
+        assert run(sys.executable, "-SBPc", code, env=environment).stdout.startswith(str(asset))
+
+
+def test_one_holder_at_a_time_and_a_dead_or_suspended_one_loses_the_lease(aws, clusters):
+    table = Cloud(aws, clusters[0]).table
+    with lease(table) as held:
+        held.require()
+        with pytest.raises(BusyError), lease(table, timeout=0):
+            pass
+        later = Clock(time.time() - 1, 61)
+        with lease(table, timeout=0, clock=later), pytest.raises(BusyError):
+            type(held)(held.until, later).require()
+    table.put(LeaseRecord("cluster", "a clock that is a year ahead", time.time() + 3e7))
+    with lease(table, timeout=0) as held:
+        held.require()
+
+
+LUSTRE_STATE = LustreState("cluster", "fs-1", "sg-1", 0)
+
+
+def log_page(*messages, stream="datarepo_fs-1", more=False):
+    events = [{"logStreamName": stream, "message": message} for message in messages]
+    return {"events": events, **({"nextToken": unique_name()} if more else {})}
+
+
+@pytest.mark.parametrize(
+    ("pages", "found"),
+    [
+        ([log_page(more=True), log_page("Failed to export file because access was denied")], "access was denied"),
+        ([log_page("Automatic export encountered an internal error", stream="renamed")], "internal error"),
+        ([log_page("Export skipped: Local file is in released state")], "released state"),
+        (
+            [*(log_page("Failed to import S3 object", more=True) for _ in range(25)), log_page("Failed to export")],
+            "to export",
+        ),
+        ([log_page("Export skipped: local file does not belong to a data repository linked file system path.")], None),
+        ([log_page("Failed to export file", stream="datarepo_fs-2")], None),
+        ([log_page("Failed to import S3 object hf_export/a in S3 bucket b because of an internal error")], None),
+        ([log_page("Something new happened to checkpoints/hf_export/export.json")], None),
+        ([log_page("Failed to export file because the file is in use", "S3ExportResourceBusy")], None),
+        ([log_page("Failed to export file S3ImportObjectError.txt because access was denied")], "access was denied"),
+        ([log_page("A file could not be exported, in words that FSx has added since")], "added since"),
+    ],
+)
+def test_the_event_log_is_read_to_its_end(aws, pages, found):
+    answer_with(aws.logs, "FilterLogEvents", *pages)
+    failures, cursor = Cloud(aws, "demo").export_failures(LUSTRE_STATE)
+    while cursor:
+        assert failures == []
+        failures, cursor = Cloud(aws, "demo").export_failures(LUSTRE_STATE, cursor)
+    assert found in failures[0] if found else failures == []
+
+
+@pytest.mark.parametrize(
+    ("points", "age"), [({}, None), ({540: 0}, None), ({660: 0, 720: 90}, 90), ({720: 0, 660: 90}, 0)]
+)
+def test_only_the_latest_reading_after_the_last_writer_counts(aws, points, age):
+    readings = [
+        {"Timestamp": datetime.datetime.fromtimestamp(at, datetime.UTC), "Maximum": value}
+        for at, value in points.items()
+    ]
+    answer_with(aws.cloudwatch, "GetMetricStatistics", {"Datapoints": readings})
+    assert Cloud(aws, "demo").export_queue_age("fs-1", since=590, now=800) == age
+
+
+def test_cloudwatch_is_not_asked_about_less_than_a_minute(aws):
+    answer_with(aws.cloudwatch, "GetMetricStatistics", "InvalidParameterValue")
+    assert Cloud(aws, "demo").export_queue_age("fs-1", since=600.2, now=600.7) is None
+
+
+def test_links_and_groups_are_read_across_pages(aws):
+    def link(folder):
+        return [{"AssociationId": folder, "FileSystemPath": f"/{folder}", "Lifecycle": "AVAILABLE"}]
+
+    def group(cluster):
+        tags = [{"Key": "gpuyard:cluster", "Value": cluster}, {"Key": "gpuyard:pool", "Value": "main"}]
+        return {"AutoScalingGroupName": cluster, "DesiredCapacity": 0, "Tags": tags}
+
+    answer_with(
+        aws.fsx,
+        "DescribeDataRepositoryAssociations",
+        {"Associations": link("a"), "NextToken": "t"},
+        {"Associations": link("b")},
+    )
+    answer_with(
+        aws.autoscaling,
+        "DescribeAutoScalingGroups",
+        {"AutoScalingGroups": [group("other")], "NextToken": "t"},
+        {"AutoScalingGroups": [group("demo")]},
+    )
+    assert [each.folder for each in Cloud(aws, "demo").links("fs-1")] == ["a", "b"]
+    assert [each.name for each in Cloud(aws, "demo").groups()] == ["demo"]
+
+
+def test_the_function_does_not_delete_a_stack_that_has_no_role_of_its_own(aws):
+    with pytest.raises(OperationError, match="no service role"):
+        Cloud(aws, "demo", unattended=True).delete_stack(Stack("id", "demo-compute", "CREATE_COMPLETE", {}, False))
+
+
+def test_teardown_runs_each_minute_off_the_nodes_with_alarms_and_a_budget():
+    assembly = sample("p5-pretrain")
+    teardown = assembly["teardown"]
+    assert teardown.one("Events::Rule")["ScheduleExpression"] == "rate(1 minute)"
+    assert "ReservedConcurrentExecutions" not in teardown.one("Lambda::Function")
+    assert "Fn::ImportValue" not in json.dumps(teardown.json)
+    alarms = {alarm["MetricName"]: alarm for alarm in teardown.all("CloudWatch::Alarm")}
+    assert (set(alarms), alarms["Invocations"]["TreatMissingData"]) == ({"Errors", "Invocations"}, "breaching")
+    assert all("gpuyard-llama-70b-alerts" in str(alarm["AlarmActions"]) for alarm in alarms.values())
+    budget = teardown.one("Budgets::Budget")["Budget"]
+    assert (budget["BudgetLimit"]["Amount"], budget["CostFilters"]) == (
+        250000,
+        {"TagKeyValue": ["user:gpuyard:cluster$llama-70b"]},
+    )
+    assert assembly["base"].one("SNS::Subscription")["Endpoint"] == "ml-platform@example.com"
+    assert all(service in str(assembly["base"].one("SNS::TopicPolicy")) for service in ("budgets.", "cloudwatch."))
+    assert sample("smallest")["teardown"].all("Budgets::Budget") == []
+
+
+def test_the_guard_is_deleted_before_everything_that_it_protects():
+    lustre = sample("p5-pretrain")["lustre"]
+    (guard,) = (resource for resource in lustre.resources.values() if resource["Type"].startswith("Custom::"))
+    assert set(lustre.ids("FSx::FileSystem") + lustre.ids("FSx::DataRepositoryAssociation")) <= set(guard["DependsOn"])
+    assert guard["Properties"]["HourlyUsd"] == pytest.approx(4800 * 0.21 / 730, abs=1e-6)
