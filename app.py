@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 if importlib.util.find_spec("gpuyard_stacks") is None:
-    # cdk.json can name only `python3`, which is not the project's own unless .venv is active.
+    # cdk.json can name only `python3`, which is not the project's interpreter unless .venv is active.
     environment = Path(__file__).parent.absolute() / ".venv"
     python = environment / "bin" / "python"
     if not python.exists() or Path(sys.prefix) == environment:

@@ -1,4 +1,4 @@
-# scripts/demo's cluster. Its limits are the shortest that there are.
+# The cluster that scripts/demo deploys. Its teardown limits are the shortest that are allowed.
 name: demo
 region: us-east-1
 network:

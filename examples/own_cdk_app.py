@@ -1,4 +1,7 @@
-"""gpuyard's constructs inside an app of your own: cdk synth --app "python examples/own_cdk_app.py" """
+"""Shows gpuyard's constructs in a CDK app of your own.
+
+Synthesize it with: cdk synth --app "python examples/own_cdk_app.py"
+"""
 
 import aws_cdk as cdk
 from aws_cdk import aws_ec2 as ec2
@@ -20,7 +23,7 @@ app = cdk.App()
 stack = cdk.Stack(app, "research")
 cdk.Tags.of(app).add("team", "vision")
 
-# What your app has already.
+# These stand for resources that your app already has.
 vpc = ec2.Vpc(stack, "Vpc", max_azs=1)
 subnet = vpc.private_subnets[0]
 data = s3.Bucket(stack, "Data", enforce_ssl=True, versioned=True)

@@ -1,4 +1,4 @@
-"""The parts of a GPU training cluster, for any CDK app."""
+"""CDK constructs for the parts of a GPU training cluster, which work in any CDK app."""
 
 from gpuyard_constructs.checkpoints import CheckpointStore
 from gpuyard_constructs.cluster_state import ClusterState, IClusterState

@@ -1,4 +1,4 @@
-"""Checks a construct's arguments as a profile's keys are checked, but lets tokens pass."""
+"""Validates a construct's arguments by the rules for a profile's keys. Unresolved tokens are not validated."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from gpuyard.profile.values import BadValueError, Reader
 T = TypeVar("T")
 
 
-def refuse(construct: Construct, objections: Iterable[ValidationProblem]) -> None:
-    if messages := [f"{construct.node.path}: {o.argument}: {o.problem}. {o.fix}" for o in objections]:
+def refuse(construct: Construct, problems: Iterable[ValidationProblem]) -> None:
+    """Raises one ValueError that lists all the problems. Does nothing if there are none."""
+    if messages := [f"{construct.node.path}: {each.argument}: {each.problem}. {each.fix}" for each in problems]:
         raise ValueError("\n".join(messages))
 
 
 def checked(construct: Construct, argument: str, value: T, reader: Reader, *, allow_token: bool = True) -> T:
+    """Returns the value as `reader` normalizes it, or raises ValueError. A token is returned unchanged."""
     if Token.is_unresolved(value):
         if not allow_token:
-            problem = "this cannot be a token, because it decides which resources there are"
-            refuse(construct, [ValidationProblem(argument, problem, "Give the value itself.")])
+            problem = "this cannot be a token, because it determines which resources are created"
+            refuse(construct, [ValidationProblem(argument, problem, "Pass a literal value.")])
         return value
     try:
         value = reader.read(value)

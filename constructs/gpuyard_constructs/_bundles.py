@@ -1,4 +1,4 @@
-"""Assets for Lambda and for nodes: plain copies of gpuyard's own modules, so synthesis needs no Docker."""
+"""Builds the code assets for Lambda and for nodes. They are copies of gpuyard's modules, so no Docker is needed."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _SOURCE_ROOT = Path(gpuyard.__file__).parent.parent
 
 
 def scratch_folder() -> Path:
-    """A new, empty folder that is deleted when the process exits."""
+    """Creates an empty folder that is deleted when the process exits."""
     folder = tempfile.mkdtemp(prefix="gpuyard-asset-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
 
 
 def imported_files(module: str, source_root: Path) -> list[Path]:
-    """The source files of a module and of all that it imports from its own top-level package, directly or not."""
+    """Lists the source files of a module and of its direct and indirect imports from the same top-level package."""
     package = module.partition(".")[0]
     # In an installation the source root is site-packages, where boto3 and everything else would be found too.
     other_packages = [each.name for each in pkgutil.iter_modules([str(source_root)]) if each.name != package]
@@ -36,9 +36,13 @@ def imported_files(module: str, source_root: Path) -> list[Path]:
 
 @functools.cache
 def bundle(module: str, *, runnable: bool = False, data: tuple[tuple[str, bytes], ...] = ()) -> str:
-    """A folder with this module and all that it imports. Other changes to gpuyard leave its hash alone."""
+    """Copies a module and everything that it imports into a new folder, and returns the folder's path.
+
+    Changes to other modules of gpuyard do not change the asset's hash. `runnable` adds a `__main__.py` that calls the
+    module's `main`, and `data` adds files, each as its relative path and its content.
+    """
     folder = scratch_folder()
-    # Read as text, so that a checkout with Windows line endings gives the same asset.
+    # The files are read as text, so that a checkout with Windows line endings gives the same asset.
     files = {
         file.relative_to(_SOURCE_ROOT).as_posix(): file.read_text(encoding="utf-8").encode()
         for file in imported_files(module, _SOURCE_ROOT)

@@ -26,7 +26,8 @@ def python_function(
     environment: Mapping[str, str] | None = None,
     data: tuple[tuple[str, bytes], ...] = (),
 ) -> lambda_.Function:
-    # A role of its own making, since CDK's default may write to every log group in the account.
+    """Creates a Lambda function that runs `handler` in `module`. Its role starts with permission to log only."""
+    # The role is created here, because CDK's default role may write to every log group in the account.
     role = iam.Role(scope, f"{construct_id}Role", assumed_by=iam.ServicePrincipal("lambda.amazonaws.com"))
     allow_logging(role, cluster.function_logs)
     function = lambda_.Function(

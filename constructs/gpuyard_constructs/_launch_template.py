@@ -1,4 +1,4 @@
-"""A pool's launch template. CDK's own construct cannot describe network interfaces."""
+"""The launch template of a pool. It is an L1 resource, because CDK's L2 construct has no network interfaces."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from gpuyard.hardware.interfaces import interface_layout
 from gpuyard.hardware.purchase import Purchase
 
 _Template = ec2.CfnLaunchTemplate
-# Naming a kind of resource that a launch does not create, such as a spot request, fails the launch.
+# A launch fails if its tag specifications name a resource type that it does not create, such as a spot request.
 _LAUNCHED_RESOURCES = ("instance", "volume", "network-interface")
 
 
 @jsii.implements(IStableAnyProducer)
 class _TagsAtSynthesis:
-    """The tags that `Tags.of()` will have put on a resource, at whichever scope it was called."""
+    """Produces tag specifications during synthesis, when the tags from `Tags.of()` at every scope are known."""
 
     def __init__(self, tags: TagManager) -> None:
         self._tags = tags
@@ -46,6 +46,7 @@ def launch_template(
     reservation_id: str | None,
     user_data: str,
 ) -> ec2.CfnLaunchTemplate:
+    """Creates the launch template, with the network interfaces that the instance type needs."""
     target = _Template.CapacityReservationTargetProperty(capacity_reservation_id=reservation_id)
     return _Template(
         scope,
@@ -55,7 +56,7 @@ def launch_template(
             image_id=image_id,
             iam_instance_profile=_Template.IamInstanceProfileProperty(arn=instance_profile_arn),
             user_data=Fn.base64(user_data),
-            # Two hops, so that a job in a container can use the node's role.
+            # A hop limit of 2 lets a job in a container use the node's role.
             metadata_options=_Template.MetadataOptionsProperty(http_tokens="required", http_put_response_hop_limit=2),
             block_device_mappings=[
                 _Template.BlockDeviceMappingProperty(
@@ -68,7 +69,8 @@ def launch_template(
                     ),
                 )
             ],
-            # No subnet, which the group supplies, and no public address, which EC2 refuses with several cards.
+            # The interfaces name no subnet, because the Auto Scaling group supplies it. They ask for no public address,
+            # because EC2 refuses one with several network cards.
             network_interfaces=[
                 _Template.NetworkInterfaceProperty(
                     network_card_index=interface.card,
@@ -93,5 +95,5 @@ def launch_template(
 
 
 def tag_launched_resources(template: ec2.CfnLaunchTemplate, tags: TagManager) -> None:
-    """A group's tags reach its instances, but neither their volumes nor their network interfaces."""
+    """Copies `tags` into the launch template, because a group's tags miss volumes and network interfaces."""
     template.add_property_override("LaunchTemplateData.TagSpecifications", Lazy.any(_TagsAtSynthesis(tags)))

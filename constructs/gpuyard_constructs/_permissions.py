@@ -1,4 +1,4 @@
-"""Grants that name every action, and say why wherever they need a wildcard."""
+"""Helpers for IAM permissions. They list every action, and record a reason for each wildcard resource."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ONLY_ON_STAR = "AWS allows these actions only on *."
 
 
 def acknowledge(construct: IConstruct, rule: str, reason: str) -> None:
-    """Answers a rule of cdk-nag's AwsSolutions pack, for apps that run it."""
+    """Acknowledges a finding of cdk-nag's AwsSolutions pack, for apps that run that pack."""
     Validations.of(construct).acknowledge(Acknowledgment(id=f"AwsSolutions-{rule}", reason=reason))
 
 
@@ -29,6 +29,7 @@ def allow(
     conditions: Mapping[str, Any] | None = None,
     wildcard_reason: str | None = None,
 ) -> None:
+    """Adds an Allow statement to the grantee's policy. `wildcard_reason` tells cdk-nag why a resource has a `*`."""
     principal = grantee.grant_principal
     statement = iam.PolicyStatement(actions=list(actions), resources=list(resources), conditions=conditions)
     principal.add_to_principal_policy(statement)
@@ -38,15 +39,17 @@ def allow(
 
 
 def acknowledge_wildcard(construct: IConstruct, resource: str, reason: str) -> None:
-    acknowledge(construct, f"IAM5[Resource::{_as_nag_spells_it(Stack.of(construct).resolve(resource))}]", reason)
+    """Acknowledges cdk-nag's finding that this resource of a policy has a wildcard."""
+    acknowledge(construct, f"IAM5[Resource::{_nag_resource_name(Stack.of(construct).resolve(resource))}]", reason)
 
 
-def _as_nag_spells_it(value: Any) -> str:
+def _nag_resource_name(value: Any) -> str:
+    """Formats a resolved ARN as cdk-nag does in the id of a finding."""
     match value:
         case {"Fn::Join": [separator, parts]}:
-            return str(separator).join(_as_nag_spells_it(part) for part in parts)
+            return str(separator).join(_nag_resource_name(part) for part in parts)
         case {"Fn::ImportValue": inner} | {"Fn::Sub": inner}:
-            return _as_nag_spells_it(inner)
+            return _nag_resource_name(inner)
         case {"Fn::GetAtt": [resource, attribute]}:
             return f"<{resource}.{attribute}>"
         case {"Ref": name}:
@@ -55,22 +58,28 @@ def _as_nag_spells_it(value: Any) -> str:
 
 
 def allow_s3_folders(grantee: iam.IGrantable, bucket: s3.IBucket, folders: Sequence[str], *, write: bool) -> None:
-    """An empty folder name means the whole bucket. Old versions are never within reach."""
+    """Allows listing and reading these folders of the bucket, and optionally writing to them.
+
+    An empty folder name means the entire bucket. Noncurrent object versions are never accessible.
+    """
     patterns = [f"{folder}/*" if folder else "*" for folder in folders]
-    writing = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
+    write_actions = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListMultipartUploadParts"]
     allow(
         grantee,
-        ["s3:GetObject", *(writing if write else [])],
+        ["s3:GetObject", *(write_actions if write else [])],
         [bucket.arn_for_objects(pattern) for pattern in patterns],
         wildcard_reason="Jobs choose their own file names; the wildcard covers only the folder given to the cluster.",
     )
-    listable = None if "*" in patterns else {"StringLike": {"s3:prefix": patterns}}
-    allow(grantee, ["s3:ListBucket"], [bucket.bucket_arn], conditions=listable)
+    list_conditions = None if "*" in patterns else {"StringLike": {"s3:prefix": patterns}}
+    allow(grantee, ["s3:ListBucket"], [bucket.bucket_arn], conditions=list_conditions)
     if key := bucket.encryption_key:
         key.grant(grantee, "kms:Decrypt", *(["kms:GenerateDataKey"] if write else []))
 
 
-def allow_on_own_groups(grantee: iam.IGrantable, actions: Sequence[str], stack: Stack, cluster_name: str) -> None:
+def allow_on_cluster_scaling_groups(
+    grantee: iam.IGrantable, actions: Sequence[str], stack: Stack, cluster_name: str
+) -> None:
+    """Allows the actions on the Auto Scaling groups that have the cluster's tag."""
     groups = stack.format_arn(service="autoscaling", resource="autoScalingGroup:*:autoScalingGroupName/*")
     allow(
         grantee,
@@ -82,12 +91,13 @@ def allow_on_own_groups(grantee: iam.IGrantable, actions: Sequence[str], stack: 
 
 
 def allow_logging(grantee: iam.IGrantable, group: logs.ILogGroup) -> None:
+    """Allows creating log streams in the log group and writing to them."""
     reason = "Each writer makes its own stream; the wildcard covers the streams of this one log group."
     allow(grantee, ["logs:CreateLogStream", "logs:PutLogEvents"], [group.log_group_arn], wildcard_reason=reason)
 
 
 def allow_images_and_secrets(grantee: iam.IGrantable, stack: Stack, cluster_name: str) -> None:
-    """What `gpuyard run --image` and `--secret` need."""
+    """Allows pulling ECR images and reading the cluster's secrets, for `gpuyard run --image` and `--secret`."""
     allow(grantee, ["ecr:GetAuthorizationToken"], ["*"], wildcard_reason=ONLY_ON_STAR)
     allow(
         grantee,

@@ -12,11 +12,12 @@ from constructs import Construct
 from gpuyard.state.records import CONTROL_PARTITION
 from gpuyard.util.names import CLUSTER_TAG
 from gpuyard_constructs._functions import python_function
-from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_own_groups
+from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_cluster_scaling_groups
 from gpuyard_constructs.cluster_state import IClusterState, allow_records
 
 
 def register_pool(pool: Construct, cluster: IClusterState, properties: Mapping[str, object]) -> CustomResource:
+    """Creates the custom resource that registers a pool with these properties."""
     return CustomResource(
         pool,
         "Registration",
@@ -28,7 +29,10 @@ def register_pool(pool: Construct, cluster: IClusterState, properties: Mapping[s
 
 
 def _shared_function(stack: Stack, cluster: IClusterState) -> lambda_.Function:
-    """One for all of a cluster's pools in a stack, so that removing a pool leaves it in place."""
+    """Returns the Lambda function that the cluster's pools in this stack share, and creates it on first use.
+
+    The function belongs to the stack and not to a pool, so that it stays when a pool is removed.
+    """
     scope_id = f"PoolRegistration-{cluster.cluster_name}"
     if existing := stack.node.try_find_child(scope_id):
         return cast(lambda_.Function, existing.node.find_child("Function"))
@@ -39,12 +43,12 @@ def _shared_function(stack: Stack, cluster: IClusterState) -> lambda_.Function:
         "Function",
         cluster=cluster,
         module="gpuyard.lambdas.pool_registration",
-        description="gpuyard: records pools, and starts each the first time that it exists",
+        description="gpuyard: registers pools, and starts each one when it is first deployed",
         timeout=Duration.minutes(2),
     )
     allow_records(function, cluster, ["Query", "GetItem", "PutItem", "DeleteItem"], CONTROL_PARTITION)
     allow(function, ["cloudformation:DescribeStacks"], [Aws.STACK_ID])
-    allow_on_own_groups(function, ["autoscaling:SetDesiredCapacity"], stack, cluster.cluster_name)
+    allow_on_cluster_scaling_groups(function, ["autoscaling:SetDesiredCapacity"], stack, cluster.cluster_name)
     allow(
         function,
         ["ec2:DescribeCapacityReservations"],

@@ -1,4 +1,4 @@
-"""The folder in S3 that outlives the cluster."""
+"""The location in S3 that keeps checkpoints, also after the cluster is destroyed."""
 
 from __future__ import annotations
 
@@ -16,10 +16,25 @@ from gpuyard_constructs._permissions import acknowledge, allow_s3_folders
 
 
 class CheckpointStore(Construct):
-    """`checkpoints/`, `work/` and `code/` under `prefix`, in your bucket or in a new one that is never deleted.
+    """The folder in S3 that holds a cluster's `checkpoints/`, `work/` and `code/`.
 
-    `export_deletions` lets an `rm` on Lustre reach the bucket. By default it does so only in a new bucket, whose
-    versioning can undo it for `keep_deleted_days`.
+    The folder is in your own bucket, or in a new versioned bucket that is retained when its stack is deleted.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        prefix: The cluster's folder in the bucket, such as "runs/llama". Required. It may be a token.
+        bucket: An existing bucket, which must be in the cluster's region if Lustre or SageMaker uses it. Default: a new
+            bucket.
+        export_deletions: Whether deleting a file on Lustre also deletes its object in S3. Default: True for a new
+            bucket, whose versioning can undo a deletion, and False for your own `bucket`.
+        keep_deleted_days: How long a new bucket keeps deleted and overwritten objects, in days from 1 to 3650. They are
+            billed meanwhile. Default: 7. It is an error to pass it together with `bucket`.
+
+    Attributes:
+        bucket: The bucket that was passed or created.
+        prefix: The cluster's folder in the bucket, without a leading or trailing slash.
+        export_deletions: Whether deletions on Lustre are exported to S3, with the default applied.
     """
 
     def __init__(
@@ -58,14 +73,18 @@ class CheckpointStore(Construct):
                 )
             ],
         )
-        # The policy stays too, or the bucket that is left would accept plain HTTP.
-        for kept in (bucket, bucket.policy):
-            assert kept is not None
-            kept.apply_removal_policy(RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE)
+        # The bucket policy is retained too. Without it, the retained bucket would accept plain HTTP.
+        for retained in (bucket, bucket.policy):
+            assert retained is not None
+            retained.apply_removal_policy(RemovalPolicy.RETAIN_ON_UPDATE_OR_DELETE)
         acknowledge(bucket, "S1", "Access logs would need a second bucket that also outlives the cluster.")
         return bucket
 
     def grant_read_write(self, grantee: iam.IGrantable) -> None:
-        """What a job needs: read and write checkpoints and work, and read code."""
+        """Grants what a job needs: reading and writing `checkpoints/` and `work/`, and reading `code/`.
+
+        Args:
+            grantee: The role or other principal that gets the permissions, also on the bucket's `encryption_key`.
+        """
         allow_s3_folders(grantee, self.bucket, [f"{self.prefix}/{name}" for name in EXPORTED_FOLDERS], write=True)
         allow_s3_folders(grantee, self.bucket, [f"{self.prefix}/{CODE_FOLDER}"], write=False)

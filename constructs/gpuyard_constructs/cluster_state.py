@@ -1,4 +1,4 @@
-"""What a cluster keeps for as long as it exists, whether or not it has nodes."""
+"""The state table, log groups and alert topic, which a cluster keeps whether or not it has nodes."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ from gpuyard_constructs._permissions import allow
 
 
 class IClusterState(Protocol):
+    """A cluster's state resources: a `ClusterState`, or what `ClusterState.from_cluster_name` returns.
+
+    Attributes:
+        cluster_name: The cluster's name.
+        table: The DynamoDB table with the records of pools, nodes and jobs.
+        node_logs: The log group of the nodes.
+        job_logs: The log group for the output of jobs on the nodes.
+        function_logs: The log group of the cluster's Lambda functions.
+        lustre_logs: The log group for the warnings and errors of FSx for Lustre.
+        alerts: The SNS topic that receives the cluster's alerts.
+    """
+
     cluster_name: str
     table: dynamodb.ITable
     node_logs: logs.ILogGroup
@@ -29,7 +41,28 @@ class IClusterState(Protocol):
 
 
 class ClusterState(Construct):
-    """The state table, the log groups and the alert topic, named after the cluster so as to be found by name."""
+    """The cluster's state table, log groups and alert topic.
+
+    Their names are derived from the cluster's name, so other stacks can refer to them by `from_cluster_name`. They are
+    deleted with their stack. The log groups keep events for three months.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        cluster_name: The cluster's name, unique in its account and region: up to 40 lower-case letters, digits and
+            hyphens, starting with a letter. Required. It cannot be a token.
+        alert_emails: Email addresses to subscribe to the alert topic. Each recipient must confirm the subscription.
+            Default: none.
+
+    Attributes:
+        cluster_name: The cluster's name.
+        table: The DynamoDB table with the records of pools, nodes and jobs.
+        node_logs: The log group of the nodes.
+        job_logs: The log group for the output of jobs on the nodes.
+        function_logs: The log group of the cluster's Lambda functions.
+        lustre_logs: The log group for the warnings and errors of FSx for Lustre.
+        alerts: The SNS topic that receives the cluster's alerts.
+    """
 
     def __init__(self, scope: Construct, id: str, *, cluster_name: str, alert_emails: Sequence[str] = ()) -> None:
         super().__init__(scope, id)
@@ -56,7 +89,8 @@ class ClusterState(Construct):
         self.alerts = self._topic(names.topic, alert_emails)
 
     def _topic(self, name: str, emails: Sequence[str]) -> sns.ITopic:
-        # Not encrypted: CloudWatch and Budgets cannot use AWS's own key for SNS, and alerts hold no secrets.
+        # The topic is not encrypted, because CloudWatch and Budgets cannot use the AWS managed key for SNS. Alerts hold
+        # no secrets.
         topic = sns.Topic(self, "Alerts", topic_name=name, enforce_ssl=True)
         topic.add_to_resource_policy(
             iam.PolicyStatement(
@@ -67,7 +101,8 @@ class ClusterState(Construct):
             )
         )
         for email in emails:
-            # By address and not by position, so that editing the list makes nobody confirm again.
+            # The construct id has the address and not its position in the list, so that nobody has to confirm again
+            # when the list is edited.
             sns.CfnSubscription(
                 self,
                 f"Email-{Stack.of(self).resolve(email)}",
@@ -88,11 +123,19 @@ class ClusterState(Construct):
 
     @staticmethod
     def from_cluster_name(scope: Construct, id: str, cluster_name: str) -> IClusterState:
-        """Refers to a cluster's state in the same account and region, without importing from its stack."""
+        """Refers to an existing `ClusterState` in the same account and region, without a cross-stack export.
+
+        Args:
+            scope: The parent construct.
+            id: The id of the reference within `scope`.
+            cluster_name: The `cluster_name` of the existing `ClusterState`. Required. It cannot be a token.
+        """
         return _ExistingClusterState(scope, id, cluster_name)
 
 
 class _ExistingClusterState(Construct):
+    """References to the resources of a `ClusterState` that is defined elsewhere."""
+
     def __init__(self, scope: Construct, construct_id: str, cluster_name: str) -> None:
         super().__init__(scope, construct_id)
         self.cluster_name = checked(self, "cluster_name", cluster_name, NAME, allow_token=False)
@@ -108,6 +151,7 @@ class _ExistingClusterState(Construct):
 
 
 def allow_records(grantee: iam.IGrantable, cluster: IClusterState, actions: Sequence[str], *partitions: str) -> None:
+    """Allows these DynamoDB actions on these partitions of the cluster's state table."""
     allow(
         grantee,
         [f"dynamodb:{action}" for action in actions],

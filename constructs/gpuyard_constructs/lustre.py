@@ -1,4 +1,4 @@
-"""FSx for Lustre, linked to S3."""
+"""An FSx for Lustre file system, and its data repository associations with S3."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ from gpuyard_constructs.checkpoints import CheckpointStore
 from gpuyard_constructs.cluster_state import IClusterState
 from gpuyard_constructs.security_groups import NodeSecurityGroups
 
-# Left to itself FSx may pick 2.10, which takes no S3 links and which current clients cannot mount.
+# By default FSx may choose version 2.10, which has no data repository associations and which current clients cannot
+# mount.
 _LUSTRE_VERSION = "2.15"
 _ALL_EVENTS = ("NEW", "CHANGED", "DELETED")
 _TCP_PORTS = ((988, 988), (1018, 1023))
@@ -37,26 +38,72 @@ _TCP_PORTS = ((988, 988), (1018, 1023))
 
 @dataclass(frozen=True)
 class Dataset:
-    """A read-only folder in S3. `auto_import` adds a notification to the bucket, which must be in the region."""
+    """A folder in S3 that jobs may read and not write.
+
+    Each argument is also an attribute.
+
+    Args:
+        bucket: The bucket that holds the data. Required.
+        prefix: The folder in the bucket, such as "corpora/c4". Default: "", which is the entire bucket.
+        auto_import: Whether later changes in S3 appear on Lustre. FSx then adds an event notification to the bucket,
+            which must be in the file system's region. Only `LustreStorage` uses it. Default: True.
+    """
 
     bucket: s3.IBucket
     prefix: str = ""
     auto_import: bool = True
 
     def grant_read(self, grantee: iam.IGrantable) -> None:
+        """Grants listing and reading the dataset's folder.
+
+        Args:
+            grantee: The role or other principal that gets the permissions, also on the bucket's `encryption_key`.
+        """
         allow_s3_folders(grantee, self.bucket, [self.prefix.strip("/")], write=False)
 
 
 def lustre_security_group(scope: Construct, construct_id: str, vpc: ec2.IVpc) -> ec2.SecurityGroup:
-    # Another description would replace the group, and with it the file system.
+    """Creates the security group of a file system, without rules."""
+    # Changing the description would replace the security group, and with it the file system.
     return ec2.SecurityGroup(scope, construct_id, vpc=vpc, description="gpuyard: Lustre", allow_all_outbound=False)
 
 
 @jsii.implements(ec2.IConnectable)
 class LustreStorage(Construct):
-    """The cluster's file system. Pools find it by the cluster's name when they boot.
+    """The cluster's FSx for Lustre file system, with its security group rules and data repository associations.
 
-    By default it outlasts its stack, and goes on billing, since nothing here knows whether it is exported.
+    A cluster can have one. Nodes find it by the cluster's name when they boot, and mount it at /fsx.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        cluster: The cluster that the file system belongs to. Required.
+        vpc: The VPC that contains `subnet`. Required.
+        subnet: The subnet of the file system, normally that of the nodes. Required.
+        clients: The security groups of the nodes that mount the file system. Required. Lustre's rules are added to
+            their `fabric` group.
+        checkpoints: The location in S3 that /fsx/checkpoints and /fsx/work are imported from and exported to. Required.
+        capacity_gib: The storage capacity in GiB: 1200 or a multiple of 2400. With `efa` it is a multiple of 38400,
+            19200, 9600 or 4800, from the lowest `throughput_per_tib` to the highest. Required. It can be increased
+            later, but not reduced.
+        type: "persistent" (PERSISTENT_2), or "scratch" (SCRATCH_2), which is cheaper and not replicated. Default:
+            "persistent". It cannot be a token.
+        throughput_per_tib: The throughput in MB/s per TiB: 125, 250, 500 or 1000. Only for "persistent". Default: 250.
+        efa: Whether nodes can reach the file system over EFA. Only for "persistent". Default: False.
+        datasets: Up to six datasets by name. Each appears at /fsx/datasets/NAME, and is never exported. Default: none.
+        security_group: An existing security group for the file system, to which Lustre's rules are added. Default: a
+            new security group.
+        removal_policy: What happens to the file system when it is removed or its stack is deleted. Default:
+            RETAIN_ON_UPDATE_OR_DELETE, because this construct cannot know whether every file has been exported. A
+            retained file system is still billed. One that an update replaces is always retained.
+
+    Attributes:
+        clients: The security groups of the nodes that mount the file system.
+        security_group: The security group of the file system.
+        file_system_id: The file system's id, as a token.
+        mount_name: The file system's mount name, as a token.
+        export_events: The changes on Lustre that are exported to S3 automatically: "NEW", "CHANGED", and "DELETED" if
+            `checkpoints.export_deletions` is true.
     """
 
     def __init__(
@@ -79,7 +126,7 @@ class LustreStorage(Construct):
     ) -> None:
         super().__init__(scope, id)
         datasets = datasets or {}
-        self._check(type, capacity_gib, throughput_per_tib, efa, datasets)
+        self._validate(kind=type, capacity=capacity_gib, tier=throughput_per_tib, efa=efa, datasets=datasets)
         Tags.of(self).add(CLUSTER_TAG, cluster.cluster_name)
         self.clients = clients
         self.security_group = security_group or lustre_security_group(self, "SecurityGroup", vpc)
@@ -107,18 +154,18 @@ class LustreStorage(Construct):
                 else None,
             ),
         )
-        # The only place where a file that failed to export is named.
+        # This log is the only place where FSx names a file that failed to export.
         file_system.add_property_override(
             "LustreConfiguration.LogConfiguration", {"Level": "WARN_ERROR", "Destination": log_group_arn}
         )
         file_system.apply_removal_policy(removal_policy)
         file_system.cfn_options.update_replace_policy = CfnDeletionPolicy.RETAIN
-        # FSx tries port 988 as it creates the file system, and fails if a rule is still on its way.
-        file_system.node.add_dependency(self._rules(clients.fabric, efa))
+        # FSx tests port 988 while it creates the file system, and fails if a rule does not exist yet.
+        file_system.node.add_dependency(self._security_group_rules(clients.fabric, efa))
         self.file_system_id = file_system.ref
         self.mount_name = file_system.attr_lustre_mount_name
 
-        links = self._links(checkpoints, datasets)
+        associations = self._associations(checkpoints, datasets)
         mount = LustreMount(f"{file_system.attr_dns_name}@tcp:/{file_system.attr_lustre_mount_name}", efa)
         parameter = ssm.CfnParameter(
             self,
@@ -128,19 +175,25 @@ class LustreStorage(Construct):
             description="gpuyard: how nodes mount this cluster's file system",
             value=codec.encode(mount),
         )
-        parameter.node.add_dependency(*links)
+        parameter.node.add_dependency(*associations)
 
     @property
     def connections(self) -> ec2.Connections:
+        """The connections of the file system's security group."""
         return self._connections
 
     def allow_mount_from(self, other: ec2.IConnectable) -> None:
-        """Opens Lustre's ports, both ways, to a client that is not one of the cluster's nodes."""
+        """Opens Lustre's TCP ports, 988 and 1018 to 1023, in both directions for another client.
+
+        Args:
+            other: The security group, instance or other connectable that is to mount the file system. The cluster's own
+                nodes do not need this.
+        """
         for first, last in _TCP_PORTS:
             self.connections.allow_from(other, ec2.Port.tcp_range(first, last))
             self.connections.allow_to(other, ec2.Port.tcp_range(first, last))
 
-    def _check(
+    def _validate(
         self,
         kind: facts.LustreType,
         capacity: float,
@@ -156,11 +209,14 @@ class LustreStorage(Construct):
         for name in datasets:
             checked(self, "datasets", name, DATASET_NAME, allow_token=False)
         if len(datasets) > facts.MAX_DATASETS:
-            problem = f"there are {len(datasets)}, and FSx has links for {facts.MAX_DATASETS}"
-            refuse(self, [ValidationProblem("datasets", problem, "Name a folder that holds several of them.")])
+            problem = f"there are {len(datasets)}, and FSx has data repository associations for {facts.MAX_DATASETS}"
+            refuse(self, [ValidationProblem("datasets", problem, "Combine several under one S3 folder.")])
 
-    def _rules(self, clients: ec2.ISecurityGroup, efa: bool) -> Construct:
-        """Made here, not through `connections`, so that they are in this stack and can be waited for."""
+    def _security_group_rules(self, clients: ec2.ISecurityGroup, efa: bool) -> Construct:
+        """Creates the security group rules between the file system and its clients.
+
+        They are not added through `connections`, so that they are in this stack and the file system can depend on them.
+        """
         rules = Construct(self, "Rules")
         groups = {"Servers": self.security_group.security_group_id, "Clients": clients.security_group_id}
         protocol, ranges = ("-1", [(None, None)]) if efa else ("tcp", _TCP_PORTS)
@@ -187,35 +243,41 @@ class LustreStorage(Construct):
                 )
         return rules
 
-    def _links(self, checkpoints: CheckpointStore, datasets: Mapping[str, Dataset]) -> list[Construct]:
+    def _associations(self, checkpoints: CheckpointStore, datasets: Mapping[str, Dataset]) -> list[Construct]:
         exported = self.export_events = _ALL_EVENTS if checkpoints.export_deletions else _ALL_EVENTS[:2]
-        links = [
-            self._link(folder, checkpoints.bucket, f"{checkpoints.prefix}/{folder}", _ALL_EVENTS, exported)
+        associations = [
+            self._association(
+                folder, checkpoints.bucket, f"{checkpoints.prefix}/{folder}", imported=_ALL_EVENTS, exported=exported
+            )
             for folder in EXPORTED_FOLDERS
         ]
         for name, dataset in datasets.items():
             imported = _ALL_EVENTS if dataset.auto_import else ()
-            links.append(self._link(f"datasets/{name}", dataset.bucket, dataset.prefix.strip("/"), imported, ()))
-        # FSx works on one link at a time, and links that were asked for at once have been reported to fail.
-        for earlier, later in itertools.pairwise(links):
+            associations.append(
+                self._association(
+                    f"datasets/{name}", dataset.bucket, dataset.prefix.strip("/"), imported=imported, exported=()
+                )
+            )
+        # FSx creates one association at a time, and concurrent requests have been reported to fail.
+        for earlier, later in itertools.pairwise(associations):
             later.node.add_dependency(earlier)
-        return links
+        return associations
 
-    def _link(
-        self, folder: str, bucket: s3.IBucket, prefix: str, imported: Sequence[str], exported: Sequence[str]
+    def _association(
+        self, folder: str, bucket: s3.IBucket, prefix: str, *, imported: Sequence[str], exported: Sequence[str]
     ) -> Construct:
-        link = fsx.CfnDataRepositoryAssociation
-        policies = link.S3Property(
-            auto_import_policy=link.AutoImportPolicyProperty(events=list(imported)) if imported else None,
-            auto_export_policy=link.AutoExportPolicyProperty(events=list(exported)) if exported else None,
+        resource = fsx.CfnDataRepositoryAssociation
+        policies = resource.S3Property(
+            auto_import_policy=resource.AutoImportPolicyProperty(events=list(imported)) if imported else None,
+            auto_export_policy=resource.AutoExportPolicyProperty(events=list(exported)) if exported else None,
         )
-        return link(
+        return resource(
             self,
             f"Link-{folder.replace('/', '-')}",
             file_system_id=self.file_system_id,
             file_system_path=f"/{folder}",
             data_repository_path=f"s3://{bucket.bucket_name}/{prefix}/" if prefix else f"s3://{bucket.bucket_name}/",
-            # Without this, what is in S3 already stays invisible.
+            # Without this import, objects that are already in S3 would not appear on Lustre.
             batch_import_meta_data_on_create=True,
             s3=policies if imported or exported else None,
         )

@@ -1,4 +1,4 @@
-"""Makes any deletion of the Lustre stack fail without proof of export. For the stacks of a profile."""
+"""The Lustre deletion guard, which only the stacks of a profile use."""
 
 from __future__ import annotations
 
@@ -16,6 +16,19 @@ from gpuyard_constructs.lustre import LustreStorage
 
 
 class LustreGuard(Construct):
+    """A custom resource that fails any deletion of the Lustre stack until the files are proved to be in S3.
+
+    Args:
+        scope: The parent construct.
+        construct_id: The construct's id within `scope`.
+        cluster: The cluster whose state table holds the proof of export.
+        storage: The file system to protect.
+        checkpoints: The location in S3 that the file system exports to.
+        teardown_role_name: The name of the teardown Lambda's role, which gets permission to update the data repository
+            associations.
+        hourly_usd: The file system's price in USD an hour, or None if it is unknown.
+    """
+
     def __init__(
         self,
         scope: Construct,
@@ -54,30 +67,36 @@ class LustreGuard(Construct):
                 "HourlyUsd": hourly_usd,
             },
         )
-        # On the links and the rules too: without them the file system could be kept, but not exported or mounted.
-        guard.node.add_dependency(storage, self._allow_link_updates(teardown_role_name, checkpoints))
+        # The guard also depends on the associations and the security group rules. Without them the file system would be
+        # kept, but could not be exported or mounted.
+        guard.node.add_dependency(storage, self._allow_association_updates(teardown_role_name, checkpoints))
 
-    def _allow_link_updates(self, role_name: str, checkpoints: CheckpointStore) -> iam.CfnPolicy:
-        """FSx checks these rights of whoever changes a link. In this stack, because only it knows the bucket.
+    def _allow_association_updates(self, role_name: str, checkpoints: CheckpointStore) -> iam.CfnPolicy:
+        """Grants the permissions that FSx requires of a caller who updates a data repository association.
 
-        FSx's guide asks for reading and writing under the linked folders, so the role has both, and never uses them.
-        CloudFormation's own list also has s3:PutBucketPolicy, with which the role could let itself delete.
+        The policy is in this stack, because the teardown stack does not know the bucket.
+
+        FSx's guide requires reading and writing under the associated folders, so the role may do both, but never does.
+        CloudFormation's own list also has s3:PutBucketPolicy. That is left out, because the role could use it to allow
+        itself to delete objects.
         """
         path = "role/aws-service-role/s3.data-source.lustre.fsx.amazonaws.com/*"
         fsx_roles = Stack.of(self).format_arn(service="iam", region="", resource=path)
-        looking = [
+        bucket_actions = [
             "s3:ListBucket",
             "s3:GetBucketPolicy",
             "s3:GetBucketLocation",
             "s3:GetBucketNotification",
             "s3:GetBucketAcl",
         ]
-        linking = ["iam:CreateServiceLinkedRole", "iam:AttachRolePolicy", "iam:PutRolePolicy"]
-        linked = [checkpoints.bucket.arn_for_objects(f"{checkpoints.prefix}/{folder}/*") for folder in EXPORTED_FOLDERS]
+        role_actions = ["iam:CreateServiceLinkedRole", "iam:AttachRolePolicy", "iam:PutRolePolicy"]
+        folder_arns = [
+            checkpoints.bucket.arn_for_objects(f"{checkpoints.prefix}/{folder}/*") for folder in EXPORTED_FOLDERS
+        ]
         statements = [
-            iam.PolicyStatement(actions=["s3:GetObject", "s3:PutObject"], resources=linked),
-            iam.PolicyStatement(actions=looking, resources=[checkpoints.bucket.bucket_arn]),
-            iam.PolicyStatement(actions=linking, resources=[fsx_roles]),
+            iam.PolicyStatement(actions=["s3:GetObject", "s3:PutObject"], resources=folder_arns),
+            iam.PolicyStatement(actions=bucket_actions, resources=[checkpoints.bucket.bucket_arn]),
+            iam.PolicyStatement(actions=role_actions, resources=[fsx_roles]),
         ]
         document = iam.PolicyDocument(statements=statements)
         policy = iam.CfnPolicy(
@@ -86,6 +105,6 @@ class LustreGuard(Construct):
         acknowledge_wildcard(
             policy, fsx_roles, "FSx's guide asks for this path, whose roles only FSx itself can change."
         )
-        for objects in linked:
-            acknowledge_wildcard(policy, objects, "FSx checks this of whoever changes the link of this one folder.")
+        for objects in folder_arns:
+            acknowledge_wildcard(policy, objects, "FSx requires this to update this one folder's association.")
         return policy

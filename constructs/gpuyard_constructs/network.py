@@ -1,4 +1,4 @@
-"""A VPC in one zone."""
+"""A VPC for a cluster, in one Availability Zone."""
 
 from __future__ import annotations
 
@@ -18,13 +18,32 @@ from gpuyard.util.names import INTERFACE_ENDPOINTS
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import acknowledge
 
-# Free, and they keep checkpoints and heartbeats off the NAT gateway, which bills by the gigabyte.
+# Gateway endpoints are free, and keep checkpoints and heartbeats off the NAT gateway, which bills by the gigabyte.
 GATEWAY_SERVICES = ("s3", "dynamodb")
 _ZONE = text(f"{ZONE_ID_PATTERN}|{REGION_PATTERN}[a-z]", "a zone", "Write it like use1-az6, or like us-east-1a.")
 
 
 class ClusterNetwork(Construct):
-    """One private subnet, with a NAT gateway or with endpoints only. `zone` is a zone's id or its name."""
+    """A VPC in one Availability Zone, with one private subnet and gateway endpoints for S3 and DynamoDB.
+
+    Changing `zone` or `cidr` replaces the VPC.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        zone: The Availability Zone's id, such as "use1-az6", or its name, such as "us-east-1a". Required. A token is
+            taken to be a name.
+        cidr: The VPC's IPv4 range, from /16 to /26. The private subnet is its first half. Default: "10.0.0.0/16". A
+            token is taken to be a /16.
+        egress: How nodes reach other services: "nat" for a NAT gateway, or "endpoints" for interface endpoints and no
+            route to the internet. Default: "nat". It cannot be a token.
+
+    Attributes:
+        vpc: The VPC.
+        subnet: The private subnet, for nodes and Lustre.
+        connectivity_established: The routes and endpoints that must exist before an instance in `subnet` can reach AWS,
+            for use with `add_dependency`. `GpuPool` depends on them automatically.
+    """
 
     def __init__(
         self,
@@ -39,21 +58,23 @@ class ClusterNetwork(Construct):
         checked(self, "egress", egress, choice("nat", "endpoints"), allow_token=False)
         self._zone = checked(self, "zone", zone, _ZONE)
         self._cidr = checked(self, "cidr", cidr, CIDR)
-        # CloudFormation makes a replacement subnet before it deletes the old one, and EC2 refuses it for having
-        # the same addresses. So another zone or range gets other logical ids, and with them a whole new VPC.
-        place = str([Stack.of(self).resolve(value) for value in (zone, cidr)])
-        self._parts = Construct(self, hashlib.sha256(place.encode()).hexdigest()[:8])
+        # CloudFormation creates a replacement subnet before it deletes the old one, and EC2 refuses it because the
+        # addresses overlap. So another zone or range gets other logical ids, and with them an entirely new VPC.
+        zone_and_cidr = str([Stack.of(self).resolve(value) for value in (zone, cidr)])
+        self._resources = Construct(self, hashlib.sha256(zone_and_cidr.encode()).hexdigest()[:8])
 
-        self._vpc = ec2.CfnVPC(self._parts, "Vpc", cidr_block=cidr, enable_dns_hostnames=True, enable_dns_support=True)
+        self._vpc = ec2.CfnVPC(
+            self._resources, "Vpc", cidr_block=cidr, enable_dns_hostnames=True, enable_dns_support=True
+        )
         acknowledge(self._vpc, "VPC7", "Nothing outside can connect in, and flow logs bill by volume; add your own.")
         private_range, public_range = self._subnet_ranges()
         subnet, routes, association = self._subnet("Private", private_range)
-        reachable: list[IDependable] = [association]
-        reachable += [self._gateway_endpoint(service, routes) for service in GATEWAY_SERVICES]
+        connectivity: list[IDependable] = [association]
+        connectivity += [self._gateway_endpoint(service, routes) for service in GATEWAY_SERVICES]
         if egress == "nat":
-            reachable.append(self._nat_route(public_range, routes))
+            connectivity.append(self._nat_route(public_range, routes))
         else:
-            reachable += self._interface_endpoints(subnet)
+            connectivity += self._interface_endpoints(subnet)
 
         self.vpc: ec2.IVpc = ec2.Vpc.from_vpc_attributes(
             self,
@@ -65,11 +86,12 @@ class ClusterNetwork(Construct):
             private_subnet_route_table_ids=[routes.ref],
         )
         self.subnet: ec2.ISubnet = self.vpc.private_subnets[0]
-        self.connectivity_established: IDependable = DependencyGroup(*reachable)
+        self.connectivity_established: IDependable = DependencyGroup(*connectivity)
 
     def _subnet_ranges(self) -> tuple[str, str]:
+        """Returns the address ranges of the private subnet and of the public subnet."""
         if Token.is_unresolved(self._cidr):
-            # Without knowing its size, the range is split as a /16 would be.
+            # The size of a token's range is unknown, so the range is split as a /16 would be.
             halves = Fn.cidr(self._cidr, 2, "15")
             return Fn.select(0, halves), Fn.select(1, halves)
         first, second = ipaddress.IPv4Network(self._cidr).subnets()
@@ -78,40 +100,40 @@ class ClusterNetwork(Construct):
     def _subnet(self, name: str, addresses: str) -> tuple[ec2.CfnSubnet, ec2.CfnRouteTable, IDependable]:
         by_id = is_zone_id(self._zone)
         subnet = ec2.CfnSubnet(
-            self._parts,
+            self._resources,
             f"{name}Subnet",
             vpc_id=self._vpc.ref,
             cidr_block=addresses,
             availability_zone=None if by_id else self._zone,
             availability_zone_id=self._zone if by_id else None,
         )
-        routes = ec2.CfnRouteTable(self._parts, f"{name}Routes", vpc_id=self._vpc.ref)
+        routes = ec2.CfnRouteTable(self._resources, f"{name}Routes", vpc_id=self._vpc.ref)
         association = ec2.CfnSubnetRouteTableAssociation(
-            self._parts, f"{name}Association", subnet_id=subnet.ref, route_table_id=routes.ref
+            self._resources, f"{name}Association", subnet_id=subnet.ref, route_table_id=routes.ref
         )
         return subnet, routes, association
 
     def _nat_route(self, public_range: str, private_routes: ec2.CfnRouteTable) -> ec2.CfnRoute:
-        parts, anywhere = self._parts, "0.0.0.0/0"
+        scope, anywhere = self._resources, "0.0.0.0/0"
         subnet, routes, association = self._subnet("Public", public_range)
-        gateway = ec2.CfnInternetGateway(parts, "InternetGateway")
+        gateway = ec2.CfnInternetGateway(scope, "InternetGateway")
         attachment = ec2.CfnVPCGatewayAttachment(
-            parts, "InternetAttachment", vpc_id=self._vpc.ref, internet_gateway_id=gateway.ref
+            scope, "InternetAttachment", vpc_id=self._vpc.ref, internet_gateway_id=gateway.ref
         )
         route = ec2.CfnRoute(
-            parts,
+            scope,
             "InternetRoute",
             route_table_id=routes.ref,
             destination_cidr_block=anywhere,
             gateway_id=gateway.ref,
         )
-        address = ec2.CfnEIP(parts, "NatAddress", domain="vpc")
+        address = ec2.CfnEIP(scope, "NatAddress", domain="vpc")
         for needs_attachment in (route, address):
             needs_attachment.node.add_dependency(attachment)
-        nat = ec2.CfnNatGateway(parts, "Nat", subnet_id=subnet.ref, allocation_id=address.attr_allocation_id)
+        nat = ec2.CfnNatGateway(scope, "Nat", subnet_id=subnet.ref, allocation_id=address.attr_allocation_id)
         nat.node.add_dependency(route, association)
         return ec2.CfnRoute(
-            parts,
+            scope,
             "NatRoute",
             route_table_id=private_routes.ref,
             destination_cidr_block=anywhere,
@@ -123,7 +145,7 @@ class ClusterNetwork(Construct):
 
     def _gateway_endpoint(self, service: str, routes: ec2.CfnRouteTable) -> ec2.CfnVPCEndpoint:
         return ec2.CfnVPCEndpoint(
-            self._parts,
+            self._resources,
             f"Endpoint-{service}",
             vpc_id=self._vpc.ref,
             service_name=self._service_name(service),
@@ -134,7 +156,7 @@ class ClusterNetwork(Construct):
     def _interface_endpoints(self, subnet: ec2.CfnSubnet) -> list[ec2.CfnVPCEndpoint]:
         https = ec2.CfnSecurityGroup.IngressProperty(ip_protocol="tcp", from_port=443, to_port=443, cidr_ip=self._cidr)
         group = ec2.CfnSecurityGroup(
-            self._parts,
+            self._resources,
             "EndpointGroup",
             vpc_id=self._vpc.ref,
             group_description="gpuyard: HTTPS from the VPC to its endpoints",
@@ -142,7 +164,7 @@ class ClusterNetwork(Construct):
         )
         return [
             ec2.CfnVPCEndpoint(
-                self._parts,
+                self._resources,
                 f"Endpoint-{service}",
                 vpc_id=self._vpc.ref,
                 service_name=self._service_name(service),
@@ -156,7 +178,7 @@ class ClusterNetwork(Construct):
 
 
 def connectivity_of(subnet: ec2.ISubnet) -> IDependable:
-    """What must exist before a node in this subnet can reach AWS."""
+    """Returns the resources that must exist before a node in this subnet can reach AWS."""
     networks = (scope for scope in subnet.node.scopes if isinstance(scope, ClusterNetwork))
     network = next(networks, None)
     return network.connectivity_established if network else subnet.internet_connectivity_established

@@ -9,7 +9,6 @@ from typing import Literal, get_args
 
 import jsii
 from aws_cdk import Stack, Tags, Token
-from aws_cdk import aws_autoscaling as autoscaling
 from aws_cdk import aws_ec2 as ec2
 from aws_cdk import aws_iam as iam
 from aws_cdk import aws_s3_assets as assets
@@ -33,38 +32,76 @@ from gpuyard.profile import aws_values
 from gpuyard.profile.model import DEFAULT_POOL
 from gpuyard.profile.setup_script import read_setup_script
 from gpuyard.profile.values import choice, dollars, whole_number
-from gpuyard.state.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
-from gpuyard.util.names import CLUSTER_TAG, METRIC_NAMESPACE, POOL_TAG, Names
+from gpuyard.util.names import CLUSTER_TAG, POOL_TAG, Names
 from gpuyard_constructs._arguments import checked, refuse
+from gpuyard_constructs._auto_scaling_group import auto_scaling_group
 from gpuyard_constructs._bundles import bundle, scratch_folder
 from gpuyard_constructs._launch_template import launch_template, tag_launched_resources
-from gpuyard_constructs._permissions import acknowledge, allow, allow_images_and_secrets, allow_logging
+from gpuyard_constructs._node_role import node_role
+from gpuyard_constructs._permissions import allow
 from gpuyard_constructs._pool_registration import register_pool
 from gpuyard_constructs.checkpoints import CheckpointStore
-from gpuyard_constructs.cluster_state import IClusterState, allow_records
+from gpuyard_constructs.cluster_state import IClusterState
 from gpuyard_constructs.lustre import Dataset, LustreStorage
 from gpuyard_constructs.network import connectivity_of
 from gpuyard_constructs.security_groups import NodeSecurityGroups
 
-_Group = autoscaling.CfnAutoScalingGroup
-# Less than AmazonSSMManagedInstanceCore, which can also read every parameter in the account.
-_SESSION_MANAGER_ACTIONS = (
-    "ssm:UpdateInstanceInformation",
-    "ssmmessages:CreateControlChannel",
-    "ssmmessages:CreateDataChannel",
-    "ssmmessages:OpenControlChannel",
-    "ssmmessages:OpenDataChannel",
-)
-_BELOW_USERS_TAGS = 50
-_CLAIMS: dict[IConstruct, set[tuple[str, str, str]]] = {}
+# This is below CDK's default priority, so that a user's own Name tag takes precedence.
+_NAME_TAG_PRIORITY = 50
+# The pools that each app has so far, as cluster name, pool name and stack environment.
+_POOL_NAMES_BY_APP: dict[IConstruct, set[tuple[str, str, str]]] = {}
 
 
 @jsii.implements(ec2.IConnectable, iam.IGrantable)
 class GpuPool(Construct):
-    """A placement group, a launch template with EFA on every card, and an Auto Scaling group.
+    """A pool of identical GPU nodes: an Auto Scaling group with its launch template, placement group and role.
 
-    The arguments mean what the keys of a profile's `compute` do. `lustre` is the file system to mount, or True
-    for one that the cluster has in another stack; `node_groups` must then be its clients.
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        cluster: The cluster that the pool belongs to. Required.
+        vpc: The VPC that contains `subnet`. Required.
+        subnet: The private subnet of the nodes, with a NAT gateway or VPC endpoints. Required.
+        instance_type: An EC2 GPU instance type, such as "p5.48xlarge". Required. It cannot be a token.
+        nodes: How many nodes the pool runs when it is up, from 1 to 1000. Required.
+        name: The pool's name, unique in the cluster, so it is needed from the second pool on. Default: "main". It
+            cannot be a token.
+        purchase: How the nodes are bought: "on-demand", "spot", "reservation" or "capacity-block". Default:
+            "on-demand". It cannot be a token.
+        on_demand_nodes: How many of `nodes` are On-Demand Instances. Only for "spot". Default: 0.
+        reservation_id: The id of the Capacity Reservation or Capacity Block to launch into. Required for "reservation"
+            and "capacity-block", and an error otherwise. Default: none.
+        placement_group: An existing placement group. It is an error with "capacity-block". Default: a new cluster
+            placement group for "on-demand" and "spot", and none otherwise.
+        ami: The nodes' image: "base-ubuntu-24.04" or "base-ubuntu-22.04" (Deep Learning Base AMIs), an AMI id, the path
+            of an SSM parameter, or a CDK machine image. A token is taken to be an AMI id. Default: "base-ubuntu-24.04".
+        root_device: The image's root device name. Required if `ami` is a CDK machine image. Default: "/dev/sda1", or
+            "/dev/xvda" for the SSM path of an Amazon Linux image.
+        root_volume_gib: The size of each node's encrypted gp3 root volume, in GiB up to 16384. The two named images
+            need at least 75, and others at least 8. Default: 200.
+        setup: The path of a script of up to 32 KiB that each node runs once, as root, at the end of its boot. A
+            relative path starts at the working directory. Default: none.
+        efa: Whether to attach EFA on every network card that supports it. True is an error for an instance type without
+            EFA. Default: on if the instance type has EFA.
+        start: Whether to launch the nodes when the pool is first deployed. With False the pool is created parked.
+            Default: True.
+        usd_per_node_hour: What you pay for one node, in USD an hour, for the monthly cap. The cap needs it in a stack
+            without a fixed region. `on_demand_nodes` keep the bundled price. Default: the bundled price.
+        node_groups: The nodes' security groups. This has nothing to do with EKS node groups. Pools that share them can
+            reach each other. Required with `lustre=True`; with any `lustre` they must be the file system's `clients`.
+            Default: the `clients` of `lustre`, or else new security groups.
+        security_groups: Additional security groups for the nodes. Default: none.
+        policies: Managed policies to attach to the nodes' role. Default: none.
+        checkpoints: The location in S3 where the nodes may read code, and read and write checkpoints. Default: none.
+        datasets: The datasets that the nodes may read directly from S3, by name. Default: none.
+        lustre: The file system to mount at /fsx, or True if the cluster has one in another stack. Default: False, which
+            mounts none.
+
+    Attributes:
+        name: The pool's name.
+        node_groups: The nodes' security groups, as passed or created. These are not EKS node groups.
+        role: The nodes' IAM role.
+        auto_scaling_group_name: The name of the Auto Scaling group, as a token.
     """
 
     def __init__(
@@ -98,7 +135,7 @@ class GpuPool(Construct):
     ) -> None:
         super().__init__(scope, id)
         self._cluster = cluster
-        self.name = self._claim_name(name)
+        self.name = self._reserve_name(name)
         hardware = self._hardware(instance_type, efa)
         efa = bool(hardware.efa_cards) and efa is not False
         checked(self, "nodes", nodes, whole_number(1, MAX_NODES))
@@ -121,18 +158,18 @@ class GpuPool(Construct):
             )
         self._check_root_volume(ami, root_device, root_volume_gib)
 
-        self.node_groups = self._node_groups(vpc, node_groups, lustre)
-        self.role = self._role(policies)
+        self.node_groups = self._node_security_groups(vpc, node_groups, lustre)
+        self.role = node_role(self, cluster, policies)
         if checkpoints:
             checkpoints.grant_read_write(self.role)
         for dataset in (datasets or {}).values():
             dataset.grant_read(self.role)
 
-        # A reservation's capacity is where it was booked, which is not in a new placement group.
-        own_placement = None if placement_group or purchase in PREPAID else self._placement_group()
+        # Reserved capacity is wherever it was booked, so it cannot launch into a new placement group.
+        new_placement = None if placement_group or purchase in PREPAID else self._placement_group()
         given_placement = placement_group.placement_group_name if placement_group else None
         image_id, usual_root_device = self._image(ami)
-        groups = (self.node_groups.fabric, self.node_groups.outbound, *security_groups)
+        all_security_groups = (self.node_groups.fabric, self.node_groups.outbound, *security_groups)
         template = launch_template(
             self,
             hardware=hardware,
@@ -140,17 +177,25 @@ class GpuPool(Construct):
             image_id=image_id,
             root_device=root_device or usual_root_device,
             root_volume_gib=root_volume_gib,
-            security_group_ids=[group.security_group_id for group in groups],
+            security_group_ids=[group.security_group_id for group in all_security_groups],
             instance_profile_arn=iam.CfnInstanceProfile(self, "InstanceProfile", roles=[self.role.role_name]).attr_arn,
-            placement_group_name=own_placement.ref if own_placement else given_placement,
+            placement_group_name=new_placement.ref if new_placement else given_placement,
             purchase=purchase,
             reservation_id=reservation_id,
-            user_data=render_user_data(self._node_config(hardware, efa, setup, bool(lustre))),
+            user_data=render_user_data(self._node_config(hardware, efa, setup, mounts_lustre=bool(lustre))),
         )
-        group = self._group(template, subnet, instance_type, purchase, on_demand_nodes)
-        # Also the order of deletion: the nodes go before their placement group, their file system and their routes.
+        group = auto_scaling_group(
+            self,
+            template=template,
+            subnet=subnet,
+            instance_type=instance_type,
+            purchase=purchase,
+            on_demand_nodes=on_demand_nodes,
+        )
+        # These dependencies also order a deletion: the nodes are terminated before their placement group, their file
+        # system and their routes are deleted.
         storage = [lustre] if isinstance(lustre, LustreStorage) else []
-        placement = [own_placement] if own_placement else []
+        placement = [new_placement] if new_placement else []
         group.node.add_dependency(self.role, self.node_groups, connectivity_of(subnet), *storage, *placement)
         self.auto_scaling_group_name = group.ref
 
@@ -176,21 +221,22 @@ class GpuPool(Construct):
 
     @property
     def connections(self) -> ec2.Connections:
+        """The connections of the nodes' `fabric` security group, for rules that allow traffic from or to them."""
         return self.node_groups.connections
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
+        """The nodes' role, so that the pool can be passed to CDK's `grant` methods."""
         return self.role
 
-    def _claim_name(self, name: str) -> str:
+    def _reserve_name(self, name: str) -> str:
         checked(self, "name", name, aws_values.NAME, allow_token=False)
-        # In the whole app, since a cluster's pools in several stacks share one state table.
-        claim = (self._cluster.cluster_name, name, Stack.of(self).environment)
-        if claim in (claims := _CLAIMS.setdefault(self.node.root, set())):
-            refuse(
-                self, [ValidationProblem("name", f"the cluster has another pool called {name}", "Give each its own.")]
-            )
-        claims.add(claim)
+        # The name must be unique across the app, because a cluster's pools in several stacks share one state table.
+        key = (self._cluster.cluster_name, name, Stack.of(self).environment)
+        if key in (taken := _POOL_NAMES_BY_APP.setdefault(self.node.root, set())):
+            problem = f"the cluster has another pool called {name}"
+            refuse(self, [ValidationProblem("name", problem, "Give each pool a different name.")])
+        taken.add(key)
         return name
 
     def _hardware(self, instance_type: str, efa: bool | None) -> InstanceType:
@@ -207,61 +253,39 @@ class GpuPool(Construct):
             problem = "an image object does not say which device is its root"
             refuse(
                 self,
-                [ValidationProblem("root_device", problem, "Give it: /dev/sda1 on Ubuntu, /dev/xvda on Amazon Linux.")],
+                [ValidationProblem("root_device", problem, "Pass /dev/sda1 on Ubuntu, /dev/xvda on Amazon Linux.")],
             )
 
-    def _node_groups(
+    def _node_security_groups(
         self, vpc: ec2.IVpc, given: NodeSecurityGroups | None, lustre: LustreStorage | bool
     ) -> NodeSecurityGroups:
         clients = lustre.clients if isinstance(lustre, LustreStorage) else None
         if (lustre is True and given is None) or (clients and given and given is not clients):
-            problem = "the nodes could not reach Lustre without the groups that are its clients"
-            refuse(self, [ValidationProblem("node_groups", problem, "Pass the same groups to both.")])
+            problem = "the nodes could not reach Lustre without the security groups that are its clients"
+            refuse(self, [ValidationProblem("node_groups", problem, "Pass the file system's `clients` here.")])
         return given or clients or NodeSecurityGroups(self, "NodeGroups", vpc=vpc)
-
-    def _role(self, policies: Sequence[iam.IManagedPolicy]) -> iam.Role:
-        role = iam.Role(
-            self,
-            "Role",
-            assumed_by=iam.ServicePrincipal("ec2.amazonaws.com"),
-            managed_policies=list(policies) or None,
-        )
-        reason = "These have no ARN, or that of a node or a shell, which is not known beforehand."
-        allow(role, _SESSION_MANAGER_ACTIONS, ["*"], wildcard_reason=reason)
-        allow_records(role, self._cluster, ["PutItem"], NODE_PARTITION)
-        allow_records(role, self._cluster, ["GetItem"], CONTROL_PARTITION)
-        own_namespace = {"StringEquals": {"cloudwatch:namespace": METRIC_NAMESPACE}}
-        allow(
-            role,
-            ["cloudwatch:PutMetricData"],
-            ["*"],
-            conditions=own_namespace,
-            wildcard_reason=reason,
-        )
-        allow_logging(role, self._cluster.node_logs)
-        allow_records(role, self._cluster, ["GetItem", "PutItem", "Query"], JOB_PARTITION)
-        allow_logging(role, self._cluster.job_logs)
-        allow_images_and_secrets(role, Stack.of(self), self._cluster.cluster_name)
-        return role
 
     def _placement_group(self) -> ec2.CfnPlacementGroup:
         group = ec2.CfnPlacementGroup(self, "PlacementGroup", strategy="cluster")
-        # It costs nothing, and any change to its tags would replace it under the running nodes.
+        # A placement group is free, so it needs no cost tags, and any change to its tags would replace it under the
+        # running nodes.
         group.add_property_deletion_override("Tags")
         return group
 
     def _image(self, ami: str | ec2.IMachineImage) -> tuple[str, str]:
+        """Returns the image's id and the usual name of its root device."""
         image = Image(None, None)
         if isinstance(ami, str):
             image = find_image(checked(self, "ami", ami, aws_values.IMAGE)) or Image(ami, None)
             if image.ami_id:
                 return image.ami_id, image.usual_root_device
-            # Resolved at each deploy, not at each launch, so that a replacement node has its peers' drivers.
+            # The parameter is resolved at each deploy and not at each launch, so that a replacement node has the same
+            # drivers as the other nodes.
             ami = ec2.MachineImage.from_ssm_parameter(str(image.parameter), os=ec2.OperatingSystemType.LINUX)
         return ami.get_image(self).image_id, image.usual_root_device
 
     def _node_config(
-        self, hardware: InstanceType, efa: bool, setup: str | os.PathLike[str] | None, mounts_lustre: bool
+        self, hardware: InstanceType, efa: bool, setup: str | os.PathLike[str] | None, *, mounts_lustre: bool
     ) -> NodeConfig:
         stack = Stack.of(self)
         parameter = Names(self._cluster.cluster_name).lustre_parameter
@@ -291,52 +315,14 @@ class GpuPool(Construct):
         )
 
     def _readable_asset(self, construct_id: str, path: str) -> S3Object:
+        """Creates an asset, and allows the nodes to read that one object."""
         asset = assets.Asset(self, construct_id, path=path)
-        # Not `grant_read`, which opens every app's assets to whatever runs on the nodes.
+        # `grant_read` would let anything that runs on the nodes read the assets of every CDK app.
         allow(self.role, ["s3:GetObject"], [asset.bucket.arn_for_objects(asset.s3_object_key)])
         return S3Object(asset.s3_bucket_name, asset.s3_object_key)
-
-    def _group(
-        self,
-        template: ec2.CfnLaunchTemplate,
-        subnet: ec2.ISubnet,
-        instance_type: str,
-        purchase: Purchase,
-        on_demand_nodes: float,
-    ) -> autoscaling.CfnAutoScalingGroup:
-        """It has no size and no update policy, so no deploy wakes, shrinks or replaces nodes."""
-        version = _Group.LaunchTemplateSpecificationProperty(
-            launch_template_id=template.ref, version=template.attr_latest_version_number
-        )
-        spot = _Group.MixedInstancesPolicyProperty(
-            launch_template=_Group.LaunchTemplateProperty(
-                launch_template_specification=version,
-                overrides=[_Group.LaunchTemplateOverridesProperty(instance_type=instance_type)],
-            ),
-            instances_distribution=_Group.InstancesDistributionProperty(
-                on_demand_base_capacity=on_demand_nodes,
-                on_demand_percentage_above_base_capacity=0,
-                spot_allocation_strategy="price-capacity-optimized",
-            ),
-        )
-        group = _Group(
-            self,
-            "Group",
-            min_size="0",
-            max_size=str(MAX_NODES),
-            vpc_zone_identifier=[subnet.subnet_id],
-            launch_template=None if purchase == "spot" else version,
-            mixed_instances_policy=spot if purchase == "spot" else None,
-        )
-        acknowledge(group, "AS3", "A message for each of hundreds of launches would bury the alerts that matter.")
-        if purchase == "spot":
-            acknowledge(
-                group, "EC26", "The volume is encrypted, in a mixed-instances policy that the rule does not read."
-            )
-        return group
 
     def _tag(self) -> None:
         tags = Tags.of(self)
         tags.add(CLUSTER_TAG, self._cluster.cluster_name)
         tags.add(POOL_TAG, self.name)
-        tags.add("Name", f"{self._cluster.cluster_name}-{self.name}", priority=_BELOW_USERS_TAGS)
+        tags.add("Name", f"{self._cluster.cluster_name}-{self.name}", priority=_NAME_TAG_PRIORITY)

@@ -1,4 +1,4 @@
-"""Security groups that carry EFA."""
+"""The security groups of the nodes, with the rules that EFA needs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,25 @@ from constructs import Construct
 
 @jsii.implements(ec2.IConnectable)
 class NodeSecurityGroups(Construct):
-    """The two groups that every node has. Pools that share them can reach each other.
+    """The two security groups that every node has. Pools that share them can reach each other.
 
-    EFA packets match only rules that name the group itself, outbound too, and never 0.0.0.0/0. One group cannot
-    have both: CDK drops the rule on a group that allows all outbound traffic, and a rule added by hand makes
-    CloudFormation remove the allow-all one. So `fabric` has the rules for EFA, and `outbound` the way out.
+    EFA traffic matches only rules that name the security group itself, outbound as well as inbound, and never
+    0.0.0.0/0. One security group cannot have both kinds of outbound rule: CDK drops the EFA rule from a group that
+    allows all outbound traffic, and a manually added rule makes CloudFormation remove the allow-all rule. So `fabric`
+    has the rules for EFA, and `outbound` allows all other outbound traffic.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        vpc: The VPC in which the security groups are created. Required.
+        fabric: An existing security group that already allows all traffic from and to itself. No rules are added to it
+            here. Default: a new security group.
+        outbound: An existing security group that already allows the nodes' outbound traffic. No rules are added to it
+            here. Default: a new security group that allows all outbound traffic.
+
+    Attributes:
+        fabric: The security group for EFA and all other traffic between nodes.
+        outbound: The security group for outbound traffic.
     """
 
     def __init__(
@@ -26,7 +40,6 @@ class NodeSecurityGroups(Construct):
         fabric: ec2.ISecurityGroup | None = None,
         outbound: ec2.ISecurityGroup | None = None,
     ) -> None:
-        """`fabric` and `outbound` stand for groups that already have these rules; they get none here."""
         super().__init__(scope, id)
         if fabric is None:
             description = "gpuyard: EFA and all other traffic between nodes"
@@ -39,4 +52,5 @@ class NodeSecurityGroups(Construct):
 
     @property
     def connections(self) -> ec2.Connections:
+        """The connections of the `fabric` security group, for rules that allow traffic from or to the nodes."""
         return self.fabric.connections

@@ -1,4 +1,4 @@
-"""The function that parks idle pools, its schedule, its alarms and the budget."""
+"""The teardown Lambda, which parks idle pools, with its schedule, its alarms and the budget."""
 
 from __future__ import annotations
 
@@ -22,14 +22,17 @@ from gpuyard.util import codec
 from gpuyard.util.names import CLUSTER_TAG, Names
 from gpuyard_constructs._arguments import refuse
 from gpuyard_constructs._functions import python_function
-from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_own_groups
+from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_on_cluster_scaling_groups
 from gpuyard_constructs.cluster_state import IClusterState, allow_records
 
-# The runtime's own rules come first, since AWS keeps them current. The bundled ones are for a runtime without any.
+# The runtime's time zone data comes first, because AWS keeps it current. The bundled file is the fallback for a runtime
+# that has none.
 _TIME_ZONE_PATH = "/usr/share/zoneinfo:/var/task/zoneinfo"
 
 
 class TeardownBase(Construct):
+    """The resources that `AutoTeardown` and `StackTeardown` have in common."""
+
     def __init__(self, scope: Construct, construct_id: str, cluster: IClusterState) -> None:
         super().__init__(scope, construct_id)
         self._cluster = cluster
@@ -49,7 +52,7 @@ class TeardownBase(Construct):
             data=((f"zoneinfo/{zone}", files("tzdata").joinpath(f"zoneinfo/{zone}").read_bytes()),) if zone else (),
         )
         self.function = function
-        # The next minute's pass is the retry; a queue of old ones would only compete with it.
+        # The next minute's invocation serves as the retry. Queued old invocations would only compete with it.
         function.configure_async_invoke(retry_attempts=0, max_event_age=Duration.minutes(1))
         self._allow_parking(function)
         if policy.has_stacks:
@@ -74,15 +77,15 @@ class TeardownBase(Construct):
         allow_records(function, cluster, ["Query"], CONTROL_PARTITION, NODE_PARTITION)
         allow_records(function, cluster, ["GetItem", "PutItem"], CONTROL_PARTITION)
         allow_records(function, cluster, ["GetItem"], JOB_PARTITION)
-        resizing = [
+        scaling_actions = [
             "autoscaling:SetDesiredCapacity",
             "autoscaling:UpdateAutoScalingGroup",
             "autoscaling:ResumeProcesses",
             "autoscaling:SetInstanceProtection",
             "autoscaling:TerminateInstanceInAutoScalingGroup",
         ]
-        allow_on_own_groups(function, resizing, Stack.of(self), cluster.cluster_name)
-        reading = [
+        allow_on_cluster_scaling_groups(function, scaling_actions, Stack.of(self), cluster.cluster_name)
+        read_actions = [
             "autoscaling:DescribeAutoScalingGroups",
             "autoscaling:DescribeScalingActivities",
             "ec2:DescribeCapacityReservations",
@@ -90,10 +93,11 @@ class TeardownBase(Construct):
             "ec2:DescribeInstanceTypes",
             "cloudwatch:GetMetricData",
         ]
-        allow(function, reading, ["*"], wildcard_reason=ONLY_ON_STAR)
+        allow(function, read_actions, ["*"], wildcard_reason=ONLY_ON_STAR)
         allow(function, ["sns:Publish"], [cluster.alerts.topic_arn])
 
     def _protect_table(self, function: lambda_.Function) -> None:
+        """Adds the custom resource through which the teardown Lambda protects the state table from deletion."""
         table = self._cluster.table
         allow(function, ["dynamodb:DescribeTable", "dynamodb:UpdateTable"], [table.table_arn])
         protection = CustomResource(
@@ -104,13 +108,15 @@ class TeardownBase(Construct):
             service_timeout=Duration.minutes(5),
             properties={"Table": table.table_name},
         )
-        # So that the function's permissions are there before it is called, and stay until it has answered.
+        # The dependency makes the Lambda's permissions exist before it is invoked, and keeps them until it has
+        # responded.
         protection.node.add_dependency(function)
 
     def _allow_releasing(self, function: lambda_.Function) -> None:
         stack, names = Stack.of(self), Names(self._cluster.cluster_name)
-        own = {"StringEquals": {f"aws:ResourceTag/{CLUSTER_TAG}": names.cluster}}
-        # CloudFormation deletes with the role that each stack has already, so this one needs no other right.
+        cluster_tag = {"StringEquals": {f"aws:ResourceTag/{CLUSTER_TAG}": names.cluster}}
+        # CloudFormation deletes a stack with the service role that the stack already has, so the teardown Lambda needs
+        # no permissions on the stack's resources.
         allow(
             function,
             ["cloudformation:DeleteStack", "cloudformation:DescribeStacks", "cloudformation:DescribeStackEvents"],
@@ -124,7 +130,7 @@ class TeardownBase(Construct):
             function,
             ["fsx:UpdateDataRepositoryAssociation", "fsx:CreateDataRepositoryTask"],
             [stack.format_arn(service="fsx", resource=f"{kind}/*") for kind in ("association", "file-system")],
-            conditions=own,
+            conditions=cluster_tag,
             wildcard_reason="The file system is rebuilt with new ids; the condition on the cluster's tag narrows this.",
         )
         allow(
@@ -133,7 +139,7 @@ class TeardownBase(Construct):
             [stack.format_arn(service="fsx", resource="task/*")],
             wildcard_reason="A task that is being created has no id or tags yet; its file system is checked too.",
         )
-        reading = [
+        read_actions = [
             "fsx:DescribeDataRepositoryAssociations",
             "fsx:DescribeDataRepositoryTasks",
             "fsx:DescribeFileSystems",
@@ -141,7 +147,7 @@ class TeardownBase(Construct):
         ]
         allow(
             function,
-            [*reading, "ec2:DescribeInstances", "ec2:DescribeNetworkInterfaces"],
+            [*read_actions, "ec2:DescribeInstances", "ec2:DescribeNetworkInterfaces"],
             ["*"],
             wildcard_reason=ONLY_ON_STAR,
         )
@@ -150,13 +156,13 @@ class TeardownBase(Construct):
 
     def _add_alarms(self, function: lambda_.Function) -> None:
         name, logs = self._cluster.cluster_name, self._cluster.function_logs.log_group_name
-        advice = f"Idle nodes may go on billing. Run `gpuyard status {name}`, and read the log group {logs}."
+        advice = f"Idle nodes may continue to be billed. Run `gpuyard status {name}`, and read the log group {logs}."
         failing = function.metric_errors(period=Duration.minutes(1)).create_alarm(
             self,
             "Failing",
             alarm_description=f"Teardown of the gpuyard cluster {name} is failing. {advice}",
             threshold=1,
-            # One throttled call is mended by the next pass.
+            # A single failure, such as a throttled call, is fixed by the next invocation.
             datapoints_to_alarm=2,
             evaluation_periods=10,
             treat_missing_data=cloudwatch.TreatMissingData.NOT_BREACHING,
@@ -176,7 +182,10 @@ class TeardownBase(Construct):
             resource.alarm_actions = [self._cluster.alerts.topic_arn]
 
     def _add_budget(self, cap_usd: float) -> None:
-        """A second opinion from the real bill, hours late. It has no name, since any replacement needs a new one."""
+        """Adds an AWS Budget, which checks the cap against the actual bill, some hours late.
+
+        The budget has no fixed name, because every replacement of a budget needs a new name.
+        """
         budget = budgets.CfnBudget
         budget(
             self,
@@ -204,20 +213,43 @@ class TeardownBase(Construct):
 
 
 class AutoTeardown(TeardownBase):
-    """Parks the cluster's pools by `limits`, which is a profile's `teardown`."""
+    """The teardown Lambda, which runs every minute and parks the cluster's pools when they reach a limit.
+
+    It comes with two alarms, and with an AWS Budget if there is a monthly cap. It also protects the state table from
+    deletion.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        cluster: The cluster whose pools are parked. Required.
+        limits: When to park, as in the `teardown` section of a profile. `release_after` is an error here, because a
+            release deletes stacks. Default: `Teardown()`, which parks a pool after 30 idle minutes.
+
+    Attributes:
+        function: The teardown Lambda.
+    """
 
     def __init__(self, scope: Construct, id: str, *, cluster: IClusterState, limits: Teardown | None = None) -> None:
         super().__init__(scope, id, cluster)
         limits = limits or Teardown()
         policy = limits.policy(cluster.cluster_name, has_stacks=False)
         if policy.release_after is not None:
-            problem = "a release deletes whole stacks, and in your own app those hold more than the cluster"
+            problem = "a release deletes entire stacks, and in your own app those hold more than the cluster"
             refuse(self, [ValidationProblem("limits.release_after", problem, "Remove it, or deploy from a profile.")])
         self._build(policy, budget=limits.budget)
 
 
 class StackTeardown(TeardownBase):
-    """For a cluster with the stacks of a profile, which it can also release."""
+    """The teardown Lambda of a cluster that is deployed from a profile, which can also release its stacks.
+
+    Args:
+        scope: The parent construct.
+        construct_id: The construct's id within `scope`.
+        cluster: The cluster whose pools are parked.
+        policy: When to park and when to release.
+        sagemaker: Whether the Lambda may stop the cluster's SageMaker training jobs.
+        budget: Whether to create an AWS Budget if the policy has a monthly cap. Default: True.
+    """
 
     def __init__(
         self,
@@ -237,8 +269,8 @@ class StackTeardown(TeardownBase):
     def _allow_stopping_training_jobs(self) -> None:
         names = Names(self._cluster.cluster_name)
         jobs = [Stack.of(self).format_arn(service="sagemaker", resource=f"training-job/{names.training_job_prefix}*")]
-        reason = "Each job has a new name. Stopping one also takes the cluster's tag."
-        # Without the condition, which would turn "there is no such job" into a denial.
+        reason = "Each job has a new name. Stopping one also requires the cluster's tag."
+        # This statement has no tag condition, which would turn "no such job" into an access denied error.
         allow(self.function, ["sagemaker:DescribeTrainingJob"], jobs, wildcard_reason=reason)
-        own = {"StringEquals": {f"aws:ResourceTag/{CLUSTER_TAG}": names.cluster}}
-        allow(self.function, ["sagemaker:StopTrainingJob", "sagemaker:UpdateTrainingJob"], jobs, conditions=own)
+        cluster_tag = {"StringEquals": {f"aws:ResourceTag/{CLUSTER_TAG}": names.cluster}}
+        allow(self.function, ["sagemaker:StopTrainingJob", "sagemaker:UpdateTrainingJob"], jobs, conditions=cluster_tag)

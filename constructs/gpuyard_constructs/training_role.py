@@ -17,7 +17,7 @@ from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_images_an
 from gpuyard_constructs.checkpoints import CheckpointStore
 from gpuyard_constructs.lustre import Dataset
 
-# As SageMaker's guide lists them for a job in a VPC.
+# SageMaker's guide lists these EC2 actions for a job in a VPC.
 _NETWORK_ACTIONS = (
     *("CreateNetworkInterface", "CreateNetworkInterfacePermission"),
     *("DeleteNetworkInterface", "DeleteNetworkInterfacePermission"),
@@ -27,7 +27,22 @@ _NETWORK_ACTIONS = (
 
 @jsii.implements(iam.IGrantable)
 class TrainingRole(Construct):
-    """It reaches the same data as a pool's nodes. `in_vpc` lets jobs join a VPC, and `lustre` mount a file system."""
+    """The execution role of a cluster's SageMaker training jobs. It can access the same data as a pool's nodes.
+
+    Args:
+        scope: The parent construct.
+        id: The construct's id within `scope`.
+        cluster_name: The cluster's name, which limits the role to that cluster's log streams and secrets. Required. It
+            cannot be a token.
+        checkpoints: The location in S3 where jobs read their code, and read and write checkpoints. Required.
+        datasets: The datasets that jobs may read, by name. Default: none.
+        in_vpc: Whether jobs run in a VPC, for which the role must manage network interfaces. Default: False.
+        lustre: Whether jobs mount an FSx for Lustre file system. It implies `in_vpc`. Default: False.
+        policies: Managed policies to attach to the role, for whatever else jobs need. Default: none.
+
+    Attributes:
+        role: The IAM role.
+    """
 
     def __init__(
         self,
@@ -53,11 +68,11 @@ class TrainingRole(Construct):
         checkpoints.grant_read_write(role)
         for dataset in (datasets or {}).values():
             dataset.grant_read(role)
-        # SageMaker does not say with which prefix it lists when it checks a request.
+        # SageMaker does not document which prefix it lists when it validates a request, so none is required.
         buckets = [checkpoints.bucket, *(dataset.bucket for dataset in (datasets or {}).values())]
         allow(role, ["s3:ListBucket"], [bucket.bucket_arn for bucket in buckets])
         allow_images_and_secrets(role, Stack.of(self), cluster_name)
-        self._allow_reporting(Names(cluster_name))
+        self._allow_logs_and_metrics(Names(cluster_name))
         if in_vpc or lustre:
             reason = "SageMaker's guide gives these on *, and it makes and tags the interfaces itself."
             allow(role, [f"ec2:{action}" for action in _NETWORK_ACTIONS], ["*"], wildcard_reason=reason)
@@ -66,9 +81,10 @@ class TrainingRole(Construct):
 
     @property
     def grant_principal(self) -> iam.IPrincipal:
+        """The role, so that this construct can be passed to CDK's `grant` methods."""
         return self.role
 
-    def _allow_reporting(self, names: Names) -> None:
+    def _allow_logs_and_metrics(self, names: Names) -> None:
         def log_arn(name: str) -> str:
             return Stack.of(self).format_arn(
                 service="logs", resource="log-group", resource_name=name, arn_format=ArnFormat.COLON_RESOURCE_NAME
@@ -83,5 +99,5 @@ class TrainingRole(Construct):
         )
         streams = log_arn(f"{LOG_GROUP}:log-stream:{names.training_job_prefix}*")
         allow(self.role, ["logs:CreateLogStream", "logs:PutLogEvents"], [streams], wildcard_reason=reason)
-        own = {"StringLike": {"cloudwatch:namespace": ["*sagemaker*", "*SageMaker*"]}}
-        allow(self.role, ["cloudwatch:PutMetricData"], ["*"], conditions=own, wildcard_reason=ONLY_ON_STAR)
+        namespaces = {"StringLike": {"cloudwatch:namespace": ["*sagemaker*", "*SageMaker*"]}}
+        allow(self.role, ["cloudwatch:PutMetricData"], ["*"], conditions=namespaces, wildcard_reason=ONLY_ON_STAR)

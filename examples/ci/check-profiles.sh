@@ -9,14 +9,14 @@ trap 'rm -rf "$work"' EXIT
 
 fail() {
     status=1
-    printf '\n**%s The log of the check says more.**\n' "$1"
+    printf '\n**%s See the log of this check for details.**\n' "$1"
 }
 
 if ! gpuyard validate "$@" >&2; then
     fail "A profile is not valid."
     exit 1
 fi
-# The whole tree, since an old profile may name a setup script.
+# The entire base commit is extracted, because an old profile may refer to a setup script.
 mkdir "$work/base"
 git archive "$base" | tar -x -C "$work/base"
 

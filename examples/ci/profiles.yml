@@ -1,4 +1,4 @@
-# For .github/workflows/, in a repository with its profiles in clusters/ and check-profiles.sh in ci/.
+# Copy this to .github/workflows/. It expects the profiles in clusters/ and check-profiles.sh in ci/.
 name: Cluster profiles
 on:
   pull_request:

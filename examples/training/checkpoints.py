@@ -1,7 +1,7 @@
 """Sharded checkpoints that survive the loss of a node at any moment.
 
 Each rank writes its share of the tensors to step-N/shard-R-of-W.pt. A checkpoint is complete when all W are there.
-No marker says so, since without a shared file system a marker can reach S3 before another node's shard does.
+There is no marker file, because without a shared file system it could reach S3 before another node's shard does.
 """
 
 import shutil
@@ -13,9 +13,12 @@ KEPT = 2
 
 
 def _complete_sets(folder):
-    """A step may also hold the shards of an earlier run with another number of ranks."""
-    for width in {int(shard.stem.rpartition("-")[2]) for shard in folder.glob("shard-*-of-*.pt")}:
-        shards = [folder / f"shard-{rank}-of-{width}.pt" for rank in range(width)]
+    """Yields each complete set of shards in a step's folder.
+
+    There can be several, because the folder may also hold the shards of an earlier run with another number of ranks.
+    """
+    for world_size in {int(shard.stem.rpartition("-")[2]) for shard in folder.glob("shard-*-of-*.pt")}:
+        shards = [folder / f"shard-{rank}-of-{world_size}.pt" for rank in range(world_size)]
         if all(shard.exists() for shard in shards):
             yield shards
 
@@ -25,22 +28,26 @@ def _step_of(folder):
 
 
 def save(root, step, model, optimizer):
-    rank, width = dist.get_rank(), dist.get_world_size()
-    mine = list(enumerate(model.parameters()))[rank::width]
+    """Writes this rank's shard of a checkpoint, and deletes all but the newest KEPT checkpoints."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    own_parameters = list(enumerate(model.parameters()))[rank::world_size]
     folder = root / f"step-{step:08}"
     folder.mkdir(parents=True, exist_ok=True)
-    # Under a temporary name first, so that a shard is whole or not there.
-    partial = folder / f"shard-{rank}-of-{width}.tmp"
-    torch.save({index: (parameter.detach(), optimizer.state[parameter]) for index, parameter in mine}, partial)
+    # The shard is written under a temporary name first, so that it is either complete or absent.
+    partial = folder / f"shard-{rank}-of-{world_size}.tmp"
+    torch.save(
+        {index: (parameter.detach(), optimizer.state[parameter]) for index, parameter in own_parameters}, partial
+    )
     partial.replace(partial.with_suffix(".pt"))
     dist.barrier()
-    # Every rank, since each node may have a folder of its own. A later step is what a lost attempt has left.
+    # Every rank deletes old checkpoints, because each node may have its own folder. Later steps are left over from a
+    # lost attempt, and do not count.
     for old in sorted(each for each in root.glob("step-*") if _step_of(each) <= step)[:-KEPT]:
         shutil.rmtree(old, ignore_errors=True)
 
 
 def resume(root, model, optimizer):
-    """Loads the newest complete checkpoint, and returns its step, or 0."""
+    """Loads the newest complete checkpoint and returns its step. Returns 0 if there is none."""
     found = {_step_of(folder): shards for folder in root.glob("step-*") for shards in _complete_sets(folder)}
     # The ranks must agree, even if one node sees a file that another does not yet.
     seen = [None] * dist.get_world_size()

@@ -2,8 +2,8 @@
 
     gpuyard run CLUSTER --dir examples/training --name bytes -- train.py --steps 2000
 
-It can be cut off at any moment and still ends with the same weights, because a step's batch depends only on the step
-and the rank, and a checkpoint holds the optimizer too. On GPUs that also takes deterministic kernels.
+It can be interrupted at any moment and still ends with the same weights, because a step's batch depends only on the
+step and the rank, and a checkpoint includes the optimizer's state. On GPUs that also requires deterministic kernels.
 """
 
 import argparse
@@ -39,15 +39,15 @@ class Model(nn.Module):
 
 
 def read_text():
-    """The dataset called `text`, if the profile has one, or else this script."""
+    """Returns the bytes of the dataset called `text` if the profile has one, or else those of this script."""
     folder = os.environ.get("GPUYARD_DATASET_TEXT")
     files = sorted(file for file in Path(folder).rglob("*") if file.is_file()) if folder else [Path(__file__)]
     return torch.frombuffer(bytearray(b"".join(file.read_bytes() for file in files)), dtype=torch.uint8)
 
 
 def batch(text, step):
-    chance = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
-    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=chance)
+    generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=generator)
     return text[starts + torch.arange(CONTEXT + 1)].long()
 
 
@@ -55,7 +55,8 @@ def train_step(model, optimizer, tokens):
     loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
     optimizer.zero_grad()
     loss.backward()
-    # By hand: DistributedDataParallel regroups the gradients after its first step, which changes how sums round.
+    # The gradients are averaged manually. DistributedDataParallel regroups them after its first step, which changes how
+    # the sums are rounded.
     gradients = [parameter.grad for parameter in model.parameters()]
     summed = torch.cat([gradient.flatten() for gradient in gradients])
     dist.all_reduce(summed)
@@ -80,7 +81,7 @@ def main():
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
-    def say(text):
+    def log(text):
         if dist.get_rank() == 0:
             print(text)
 
@@ -89,7 +90,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     folder = Path(os.environ.get("GPUYARD_CHECKPOINT_DIR", "checkpoints"))
     step = checkpoints.resume(folder, model, optimizer)
-    say(
+    log(
         f"{f'resumed from step {step}' if step else 'starting afresh'} on {dist.get_world_size()} ranks ({device.type})"
     )
 
@@ -102,13 +103,13 @@ def main():
         dist.all_reduce(signalled)
         if step % options.save_every == 0 or step == options.steps or signalled:
             checkpoints.save(folder, step, model, optimizer)
-            say(f"step {step}: loss {loss:.3f}, saved")
+            log(f"step {step}: loss {loss:.3f}, saved")
         if signalled:
-            say(f"stopping at step {step}, as asked")
+            log(f"stopping at step {step}, as asked")
             break
     else:
         weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu()
-        say(f"final weights: {hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()[:16]}")
+        log(f"final weights: {hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()[:16]}")
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""A profile turned into stacks. `python -m gpuyard_stacks` is the CDK app."""
+"""Turns a profile into CloudFormation stacks. `python -m gpuyard_stacks` is the CDK app."""
 
 from __future__ import annotations
 
@@ -13,13 +13,22 @@ __all__ = ["create_app"]
 
 
 def create_app(profile: Profile, *, outdir: str | None = None) -> App:
-    """A CDK app with the profile's stacks. Raises `ProfileError` for a profile that cannot be built."""
+    """Creates a CDK app with the stacks of a profile. Call its `synth` to write the templates.
+
+    Args:
+        profile: The cluster's profile, from `load_profile` or built in Python. Required.
+        outdir: The folder for the cloud assembly. Default: the folder that the CDK CLI names in CDK_OUTDIR, or else a
+            temporary folder.
+
+    Raises:
+        ProfileError: The profile has validation errors.
+    """
     from gpuyard.profile import ProfileError, check_profile
     from gpuyard.profile.findings import has_errors
 
     if has_errors(findings := check_profile(profile)):
         raise ProfileError(findings)
-    # Only now, since importing CDK takes seconds and a refusal should not.
+    # CDK takes seconds to import, so it is imported only once the profile is known to be valid.
     from gpuyard_stacks.app import build_app
 
     return build_app(profile, outdir)

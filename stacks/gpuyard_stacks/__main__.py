@@ -17,7 +17,7 @@ from gpuyard_stacks.limits import oversized_stacks
 
 
 def _context() -> dict[str, Any]:
-    """What the CDK CLI passes on, read without CDK."""
+    """Reads the context that the CDK CLI passes to an app, without importing CDK."""
     context: dict[str, Any] = json.loads(os.environ.get("CDK_CONTEXT_JSON") or "{}")
     if overflow := os.environ.get("CONTEXT_OVERFLOW_LOCATION_ENV"):
         context |= json.loads(Path(overflow).read_text(encoding="utf-8"))
@@ -26,7 +26,7 @@ def _context() -> dict[str, Any]:
 
 def _synthesize(context: dict[str, Any]) -> None:
     if not context.get("profile"):
-        raise InputError("Name the cluster's profile, as in: cdk deploy --all -c profile=cluster.yaml")
+        raise InputError("No profile was given. Run: cdk deploy --all -c profile=cluster.yaml")
     loaded = load_with_warnings(Path(str(context["profile"])))
     if not context.get("gpuyard:warningsShown"):
         for warning in loaded.warnings:
@@ -36,7 +36,7 @@ def _synthesize(context: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    # CDK's import makes objects that all live to the end, and the collector would look through them again and again.
+    # Importing CDK creates many objects that live until exit, and the garbage collector would scan them repeatedly.
     gc.disable()
     try:
         _synthesize(_context())

@@ -1,4 +1,4 @@
-"""Which stacks a profile needs, and in what order."""
+"""Decides which stacks a profile needs, and in what order they are deployed."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from gpuyard_stacks.lustre import LustreStack
 from gpuyard_stacks.sagemaker import SageMakerStack
 from gpuyard_stacks.teardown import TeardownStack
 
-# In code, since the installed app has no cdk.json, and after the CLI's context, so that `cdk synth` and
-# `gpuyard synth` write the same templates.
+# The context is set in code, because the installed app has no cdk.json. It overrides the CLI's context, so that `cdk
+# synth` and `gpuyard synth` write the same templates.
 _CONTEXT = {
-    # Otherwise every tag is also a stack tag, and a changed one reaches the placement group and replaces it.
+    # Without this flag every tag is also a stack tag, and changing one replaces the placement group.
     "@aws-cdk/core:explicitStackTags": True,
     "@aws-cdk/core:validateAgainstDefaultRules": True,
     "@aws-cdk/core:enablePartitionLiterals": True,
@@ -23,26 +23,28 @@ _CONTEXT = {
     "aws:cdk:enable-path-metadata": True,
     "aws:cdk:enable-asset-metadata": False,
     "aws:cdk:version-reporting": False,
-    # They would put this machine's paths into the assembly.
+    # Stack traces would put local paths into the cloud assembly.
     "aws:cdk:disable-stack-trace": True,
 }
 
 
 def _arn_size_estimate(profile: Profile) -> int:
-    """CDK moves what a role's inline policy has no room for into managed policies.
+    """Returns the length, in characters, that CDK should assume for an ARN that contains a token.
 
-    It takes an ARN with a token in it to have 150 characters, but those of the checkpoint folders can have 600.
+    CDK uses it to move statements that do not fit in a role's inline policy into managed policies. Its default is 150,
+    but the ARNs of the checkpoint folders can have 600 characters.
     """
     return max(150, 100 + len(profile.checkpoint_prefix))
 
 
 def build_app(profile: Profile, outdir: str | None) -> App:
+    """Creates the CDK app for a profile that has already been validated."""
     context = _CONTEXT | {"@aws-cdk/aws-iam.arnSizeEstimate": _arn_size_estimate(profile)}
     app = App(outdir=outdir, post_cli_context=context, analytics_reporting=False, stack_traces=False)
     base = BaseStack(app, profile)
     teardown = TeardownStack(app, profile)
     teardown.add_stack_dependency(base)
-    # All wait for teardown, so that nothing costly is ever up without its guard.
+    # These stacks depend on the teardown stack, so that nothing costly ever runs without the teardown Lambda.
     compute = ComputeStack(app, profile) if profile.compute else None
     lustre = LustreStack(app, profile, profile.storage.lustre) if profile.storage.lustre else None
     sagemaker = SageMakerStack(app, profile, profile.sagemaker) if profile.sagemaker else None

@@ -1,4 +1,4 @@
-"""The stack that lasts as long as the cluster: network, security groups, bucket, state and logs."""
+"""The base stack, and references to its resources from the cluster's other stacks."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from gpuyard_stacks.cluster_stack import ClusterStack
 
 
 def _existing_vpc(stack: Stack, vpc_id: str) -> ec2.IVpc:
-    # CDK wants zones, though nothing here uses them: the subnet decides.
+    # CDK requires Availability Zones. Nothing here uses them, because the subnet determines the zone.
     return ec2.Vpc.from_vpc_attributes(stack, "Vpc", vpc_id=vpc_id, availability_zones=["unused"])
 
 
 class BaseStack(ClusterStack):
+    """The stack that lasts as long as the cluster: network, security groups, bucket, state table and logs."""
+
     def __init__(self, app: App, profile: Profile) -> None:
         super().__init__(app, profile, "base", "network, checkpoint bucket and state")
         outputs = self._network(profile.network) if profile.has_network else {}
@@ -41,14 +43,17 @@ class BaseStack(ClusterStack):
             self, "State", cluster_name=profile.name, alert_emails=profile.alerts.email
         ).table.node.default_child
         assert isinstance(table, CfnResource)
-        # On a resource, because CloudFormation sees no update in a change to the template's own metadata.
+        # The profile is stored on a resource, because CloudFormation does not treat a change to the template's own
+        # metadata as an update.
         table.add_metadata(METADATA_KEY, encode_sections(profile, scripts=True))
 
-        # Always all of them: an export that appeared and vanished with its users would block their deploys.
+        # Every output is always exported. An export that was added and removed together with the stacks that import it
+        # would block their deploys.
         for name, value in (outputs | {BUCKET_OUTPUT: bucket_name}).items():
             CfnOutput(self, name, value=value, export_name=Names(profile.name).export(name))
 
     def _network(self, settings: Network) -> dict[str, str]:
+        """Creates the security groups and, unless the profile names one, the VPC. Returns the stack outputs."""
         if settings.vpc_id and settings.subnet_id:
             vpc, subnet_id = _existing_vpc(self, settings.vpc_id), settings.subnet_id
         else:
@@ -56,18 +61,18 @@ class BaseStack(ClusterStack):
                 self, "Network", zone=str(settings.zone), cidr=settings.cidr, egress=settings.egress
             )
             vpc, subnet_id = network.vpc, network.subnet.subnet_id
-        groups = NodeSecurityGroups(self, "NodeGroups", vpc=vpc)
+        security_groups = NodeSecurityGroups(self, "NodeGroups", vpc=vpc)
         return {
             "VpcId": vpc.vpc_id,
             "SubnetId": subnet_id,
-            "FabricGroupId": groups.fabric.security_group_id,
-            "OutboundGroupId": groups.outbound.security_group_id,
+            "FabricGroupId": security_groups.fabric.security_group_id,
+            "OutboundGroupId": security_groups.outbound.security_group_id,
             "LustreGroupId": lustre_security_group(self, "LustreGroup", vpc).security_group_id,
         }
 
 
-class FromBase:
-    """The base stack's resources, as another of the cluster's stacks refers to them."""
+class BaseStackImports:
+    """References to the base stack's resources, for use in another stack of the same cluster."""
 
     def __init__(self, stack: Stack, profile: Profile) -> None:
         self._stack, self._profile = stack, profile
@@ -76,12 +81,12 @@ class FromBase:
         self.subnet = ec2.Subnet.from_subnet_attributes(
             stack, "Subnet", subnet_id=self._imported("SubnetId"), route_table_id="unused"
         )
-        self.node_groups = NodeSecurityGroups(
+        self.node_security_groups = NodeSecurityGroups(
             stack,
             "NodeGroups",
             vpc=self.vpc,
-            fabric=self.group("FabricGroupId"),
-            outbound=self.group("OutboundGroupId"),
+            fabric=self.security_group("FabricGroupId"),
+            outbound=self.security_group("OutboundGroupId"),
         )
         self.checkpoints = CheckpointStore(
             stack,
@@ -98,7 +103,8 @@ class FromBase:
     def teardown_role_name(self) -> str:
         return self._imported(TEARDOWN_ROLE_OUTPUT)
 
-    def group(self, output: str) -> ec2.ISecurityGroup:
+    def security_group(self, output: str) -> ec2.ISecurityGroup:
+        """Refers to the security group whose id the base stack exports under this output name."""
         return ec2.SecurityGroup.from_security_group_id(self._stack, output, self._imported(output), mutable=False)
 
     @cached_property

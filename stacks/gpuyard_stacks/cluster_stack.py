@@ -1,4 +1,4 @@
-"""What all of a cluster's stacks have in common."""
+"""The base class and helpers that all of a cluster's stacks share."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from gpuyard.util.names import CLUSTER_TAG, Names, StackKind
 
 
 class ClusterStack(Stack):
+    """A stack of a cluster, with its name, description, environment and tags taken from the profile."""
+
     def __init__(self, app: App, profile: Profile, kind: StackKind, description: str) -> None:
         super().__init__(
             app,
             Names(profile.name).stack(kind),
             description=f"gpuyard cluster {profile.name}: {description}",
-            # Never the account that happens to be signed in, or the same profile would give other bytes.
+            # The account never comes from the current credentials, so that a profile always gives the same template.
             env=Environment(account=profile.account, region=profile.region),
             tags={CLUSTER_TAG: profile.name},
         )
@@ -27,4 +29,5 @@ class ClusterStack(Stack):
 
 
 def existing_policies(scope: Construct, arns: Sequence[str]) -> list[iam.IManagedPolicy]:
+    """Refers to existing managed policies by their ARNs."""
     return [iam.ManagedPolicy.from_managed_policy_arn(scope, f"Policy{index}", arn) for index, arn in enumerate(arns)]

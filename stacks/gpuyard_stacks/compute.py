@@ -1,4 +1,4 @@
-"""The pools' stack."""
+"""The compute stack."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from constructs import Construct
 from gpuyard.profile import Pool, Profile
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
 from gpuyard_constructs import GpuPool
-from gpuyard_stacks.base import FromBase
+from gpuyard_stacks.base import BaseStackImports
 from gpuyard_stacks.cluster_stack import ClusterStack, existing_policies
 from gpuyard_stacks.dashboard import add_dashboard
 
 
 class ComputeStack(ClusterStack):
+    """The stack with the cluster's pools and their dashboard. A release deletes it."""
+
     def __init__(self, app: App, profile: Profile) -> None:
         super().__init__(app, profile, "compute", "GPU pools")
         self.add_metadata(METADATA_KEY, encode_sections(profile, ["compute", "storage"]))
-        base = FromBase(self, profile)
+        base = BaseStackImports(self, profile)
         for pool in profile.compute:
             self._add_pool(pool, profile, base)
         add_dashboard(self, profile)
 
-    def _add_pool(self, pool: Pool, profile: Profile, base: FromBase) -> None:
+    def _add_pool(self, pool: Pool, profile: Profile, base: BaseStackImports) -> None:
         existing = Construct(self, f"Existing-{pool.name}")
         GpuPool(
             self,
@@ -32,7 +34,7 @@ class ComputeStack(ClusterStack):
             cluster=base.cluster,
             vpc=base.vpc,
             subnet=base.subnet,
-            node_groups=base.node_groups,
+            node_groups=base.node_security_groups,
             checkpoints=base.checkpoints,
             datasets=base.datasets,
             lustre=profile.storage.lustre is not None,

@@ -15,7 +15,7 @@ _WIDTH = 24 // len(GPU_METRICS)
 
 
 def add_dashboard(stack: Stack, profile: Profile) -> None:
-    """For each pool a row with the spread over its GPUs, and under it a row with each node."""
+    """Adds a dashboard with two rows for each pool: the minimum, average and maximum of its GPUs, and each node."""
     widgets = []
     for pool in profile.compute:
         spread, by_node = [], []

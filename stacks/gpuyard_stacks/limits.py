@@ -1,4 +1,4 @@
-"""Measures the templates that were written, so that a profile too large for CloudFormation is refused offline."""
+"""Measures the synthesized templates, so that a profile that is too large for CloudFormation is refused offline."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ _SMALLER_TEMPLATE = (
 
 
 def oversized_stacks(assembly: CloudAssembly) -> Iterator[Finding]:
+    """Yields an error for each template that exceeds CloudFormation's size limit."""
     for stack in assembly.stacks:
         if (size := Path(stack.template_full_path).stat().st_size) > MAX_TEMPLATE_BYTES:
-            limit = f"CloudFormation takes {MAX_TEMPLATE_BYTES:,}"
+            limit = f"CloudFormation allows at most {MAX_TEMPLATE_BYTES:,}"
             problem = f"the template of {stack.stack_name} has {size:,} bytes, and {limit}"
             yield Finding((), problem, _SMALLER_TEMPLATE, "template-size")

@@ -1,4 +1,4 @@
-"""The file system's stack. Only `network`, `storage` and `tags` reach it."""
+"""The Lustre stack. Of the profile's sections, only `network`, `storage` and `tags` affect it."""
 
 from __future__ import annotations
 
@@ -10,23 +10,25 @@ from gpuyard.profile.stored import METADATA_KEY, encode_sections
 from gpuyard.util.names import FILE_SYSTEM_OUTPUT, MOUNT_NAME_OUTPUT
 from gpuyard_constructs import LustreStorage
 from gpuyard_constructs.lustre_guard import LustreGuard
-from gpuyard_stacks.base import FromBase
+from gpuyard_stacks.base import BaseStackImports
 from gpuyard_stacks.cluster_stack import ClusterStack
 
 
 class LustreStack(ClusterStack):
+    """The stack with the file system and its deletion guard. A release deletes it."""
+
     def __init__(self, app: App, profile: Profile, settings: Lustre) -> None:
         super().__init__(app, profile, "lustre", "FSx for Lustre and its links to S3")
         self.add_metadata(METADATA_KEY, encode_sections(profile, ["storage"]))
-        base = FromBase(self, profile)
+        base = BaseStackImports(self, profile)
         storage = LustreStorage(
             self,
             "Lustre",
             cluster=base.cluster,
             vpc=base.vpc,
             subnet=base.subnet,
-            security_group=base.group("LustreGroupId"),
-            clients=base.node_groups,
+            security_group=base.security_group("LustreGroupId"),
+            clients=base.node_security_groups,
             checkpoints=base.checkpoints,
             datasets=base.datasets,
             capacity_gib=settings.capacity_gib,

@@ -1,4 +1,4 @@
-"""The stack of the role that SageMaker jobs run under. The jobs themselves are created by `gpuyard run`."""
+"""The SageMaker stack."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from aws_cdk import App, CfnOutput
 from gpuyard.profile import Profile, SageMaker
 from gpuyard.util.names import TRAINING_ROLE_OUTPUT
 from gpuyard_constructs import TrainingRole
-from gpuyard_stacks.base import FromBase
+from gpuyard_stacks.base import BaseStackImports
 from gpuyard_stacks.cluster_stack import ClusterStack, existing_policies
 
 
 class SageMakerStack(ClusterStack):
+    """The stack with the execution role of training jobs. `gpuyard run` creates the jobs themselves."""
+
     def __init__(self, app: App, profile: Profile, settings: SageMaker) -> None:
         super().__init__(app, profile, "sagemaker", "the role of SageMaker training jobs")
-        base = FromBase(self, profile)
+        base = BaseStackImports(self, profile)
         training = TrainingRole(
             self,
             "Training",

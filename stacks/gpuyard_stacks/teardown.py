@@ -1,4 +1,4 @@
-"""The stack that stops the others' bill. It imports nothing, so that base can be rebuilt under it."""
+"""The teardown stack."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ from gpuyard_stacks.cluster_stack import ClusterStack
 
 
 class TeardownStack(ClusterStack):
+    """The stack with the teardown Lambda, which stops the other stacks from billing.
+
+    It imports no CloudFormation exports, so that the base stack can be rebuilt while this one exists.
+    """
+
     def __init__(self, app: App, profile: Profile) -> None:
         super().__init__(app, profile, "teardown", "parks idle pools and releases Lustre")
         cluster = ClusterState.from_cluster_name(self, "State", profile.name)

@@ -161,7 +161,7 @@ def test_cdks_own_images_groups_and_keys_are_accepted():
         (lambda app: CheckpointStore(app.stack, "Store", prefix="x", keep_deleted_days=0), "from 1 to"),
         (
             lambda app: AutoTeardown(app.stack, "T", cluster=app.place["cluster"], limits=Teardown(release_after="1d")),
-            "whole stacks",
+            "entire stacks",
         ),
         (lambda app: app.pool(nodes=0), "from 1 to 1000"),
         (lambda app: app.pool(purchase="capacity-block"), "needs the reservation's id"),
