@@ -1,1 +1,1 @@
-"""An emulated AWS account on loopback: moto, with what it lacks added in front of it."""
+"""An emulated AWS account on the loopback interface: moto, plus gpuyard's own emulations of what moto lacks."""

@@ -1,4 +1,4 @@
-"""Lambda: runs a deployed function's own zip in a local process."""
+"""Emulates Lambda by running a function's deployed zip file in a local process."""
 
 from __future__ import annotations
 
@@ -16,23 +16,25 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from gpuyard.sandbox.world import Json, World
+from gpuyard.sandbox.context import Json, SandboxContext
 
 
 class Function:
-    def __init__(self, world: World, region: str, properties: Json) -> None:
-        self._world, self._region, self.properties = world, region, properties
+    """A deployed Lambda function, with one warm process that handles one event at a time."""
+
+    def __init__(self, context: SandboxContext, region: str, properties: Json) -> None:
+        self._context, self._region, self.properties = context, region, properties
         self._lock = threading.Lock()
         self._container: subprocess.Popen[bytes] | None = None
-        # The sources that its resource policy lets invoke it.
+        # The source ARNs that the function's resource policy allows to invoke it.
         self.allowed_sources: set[str] = set()
-        self._folder = Path(tempfile.mkdtemp(dir=world.folder, prefix="function-"))
+        self._folder = Path(tempfile.mkdtemp(dir=context.folder, prefix="function-"))
         code = properties["Code"]
-        archive = world.client("s3", region).get_object(Bucket=code["S3Bucket"], Key=code["S3Key"])["Body"].read()
+        archive = context.client("s3", region).get_object(Bucket=code["S3Bucket"], Key=code["S3Key"])["Body"].read()
         zipfile.ZipFile(io.BytesIO(archive)).extractall(self._folder / "code")
 
     def invoke(self, event: Json) -> str | None:
-        """Returns the error that the handler ended with, if any."""
+        """Invokes the handler and waits for it. Returns its error, or None if it succeeded."""
         timeout = float(self.properties.get("Timeout", 3))
         with self._lock:
             if self._container is None or self._container.poll() is not None:
@@ -42,14 +44,16 @@ class Function:
             assert container.stdout is not None
             container.stdin.write(json.dumps(event).encode() + b"\n")
             container.stdin.flush()
-            answer = container.stdout.readline() if select.select([container.stdout], [], [], timeout)[0] else b""
-            if not answer:
+            response = container.stdout.readline() if select.select([container.stdout], [], [], timeout)[0] else b""
+            if not response:
                 self.stop()
             self._forward_output()
-        return json.loads(answer) if answer else f"The function was stopped, or timed out after {timeout:.0f} seconds"
+        return (
+            json.loads(response) if response else f"The function was stopped, or timed out after {timeout:.0f} seconds"
+        )
 
     def _start(self, timeout: float) -> subprocess.Popen[bytes]:
-        environment = self._world.guest_environment(self._region, self.properties["Role"].rpartition("/")[2])
+        environment = self._context.guest_environment(self._region, self.properties["Role"].rpartition("/")[2])
         runtime = Path(__file__).with_name("lambda_runtime.py")
         with (self._folder / "output").open("ab") as output:
             return subprocess.Popen(
@@ -69,12 +73,13 @@ class Function:
             )
 
     def _forward_output(self) -> None:
+        """Moves what the function has printed to its log group."""
         output = self._folder / "output"
         lines = [line for line in output.read_text(errors="replace").splitlines() if line.strip()]
         output.write_bytes(b"")
         if not lines or "LoggingConfig" not in self.properties:
             return
-        logs = self._world.client("logs", self._region)
+        logs = self._context.client("logs", self._region)
         stream = {
             "logGroupName": self.properties["LoggingConfig"]["LogGroup"],
             "logStreamName": self._folder.name,
@@ -86,8 +91,8 @@ class Function:
                 **stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": m} for m in lines]
             )
 
-    def retire(self) -> None:
-        """When a function is updated, Lambda lets the call that is under way finish on the old code."""
+    def stop_when_idle(self) -> None:
+        """Stops the process after any invocation in progress, which Lambda lets finish on the old code."""
         with self._lock:
             self.stop()
 

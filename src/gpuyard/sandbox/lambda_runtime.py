@@ -1,4 +1,4 @@
-"""A function's warm container: calls the handler for each event on standard input. Run as a script."""
+"""A script that stands in for Lambda's runtime: it calls the handler for each event on standard input."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Context:
+    """The part of Lambda's context object that gpuyard's handlers use."""
+
     deadline: float
 
     def get_remaining_time_in_millis(self) -> int:
@@ -19,8 +21,9 @@ class Context:
 
 
 def main(code: str, handler: str, timeout: str) -> None:
+    """Handles one JSON event per line, and prints one line for each: the handler's error, or null."""
     sys.path.insert(0, code)
-    answers, sys.stdout = sys.stdout, sys.stderr
+    responses, sys.stdout = sys.stdout, sys.stderr
     module, _, function = handler.rpartition(".")
     for line in sys.stdin:
         try:
@@ -32,7 +35,7 @@ def main(code: str, handler: str, timeout: str) -> None:
             traceback.print_exc()
             error = repr(raised)
         sys.stderr.flush()
-        print(json.dumps(error), file=answers, flush=True)
+        print(json.dumps(error), file=responses, flush=True)
 
 
 if __name__ == "__main__":

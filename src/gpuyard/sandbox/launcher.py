@@ -1,4 +1,4 @@
-"""Starts the sandbox's server, runs commands against it, and leaves nothing behind."""
+"""Starts the sandbox's server, runs commands against it, and cleans up afterwards."""
 
 from __future__ import annotations
 
@@ -21,13 +21,20 @@ _CLOSED_PORT = 9
 
 
 class Sandbox:
+    """A context manager that runs an emulated AWS account.
+
+    Inside it, `endpoint` is the server's URL, `environment` points a process at that server, and `folder` holds the
+    sandbox's files.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.clock = Clock(time.time(), settings.pace)
 
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="gpuyard-sandbox-"))
-        # The server ends, and removes the folder, when its standard input closes: even if this process is killed.
+        # The server exits and removes the folder when its standard input closes, so it does that even if this process
+        # is killed.
         self._server = subprocess.Popen(
             [
                 sys.executable,
@@ -46,10 +53,10 @@ class Sandbox:
         port = self._server.stdout.readline().strip()
         if not port.isdigit():
             self.__exit__()
-            raise OperationError("The sandbox did not start; its message is above.")
+            raise OperationError("The sandbox did not start. See its error above.")
         self.endpoint = f"http://127.0.0.1:{int(port)}"
         self.environment = sandbox_environment(int(port), self.settings.region, self.clock) | {
-            # So that `gpuyard`, and a `cdk` installed beside it, are found without activating an environment.
+            # This finds `gpuyard`, and a `cdk` installed beside it, without activating a virtual environment.
             "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
             "CDK_HOME": str(self.folder / "cdk"),
             "GPUYARD_SANDBOX": str(self.folder),
@@ -60,11 +67,12 @@ class Sandbox:
         self._server.communicate()
 
     def run(self, command: Sequence[str]) -> int:
+        """Runs a command against the sandbox, and returns its exit status as a shell would report it."""
         try:
             process = subprocess.Popen(command, env=self.environment)
         except OSError as error:
             raise InputError(f"Cannot run {command[0]}: {error.strerror}.") from None
-        # The terminal sends Ctrl-C to the command too, which may well carry on, as a shell does.
+        # Ctrl-C is ignored here. The terminal also sends it to the command, which may keep running, as a shell does.
         previous = {
             signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
             signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),

@@ -1,4 +1,4 @@
-"""A stand-in for a node's computer: a folder as its root, and stand-ins for its system commands."""
+"""Emulates a node's machine, with a folder as its root and stand-in scripts as its system commands."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from gpuyard.node.metadata import ENDPOINT_VARIABLE
 from gpuyard.node.system import ROOT_VARIABLE
 from gpuyard.sandbox.kill import kill_marked
 
-# Every command by which a node would change, or learn about, the computer that it runs on.
+# These are all the commands with which a node changes or inspects the machine that it runs on.
 STAND_INS = (
     *("nvidia-smi", "fi_info", "ip", "lnetctl", "lctl", "modprobe", "mount", "mountpoint", "umount"),
     *("chown", "getent", "groupadd", "useradd", "systemctl", "systemd-run", "sync", "dmesg", "docker", "loginctl"),
 )
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# The nodes share one computer: its loopback is their network, and its few cores are all that they have.
+# All nodes run on one computer, so they use its loopback interface and share its few cores.
 SHARED_COMPUTER = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-_IDLE_KERNEL = {
+_IDLE_PROC_FILES = {
     "proc/self/mountinfo": "",
     "proc/meminfo": "MemTotal:       16000000 kB\n",
     "proc/stat": "cpu  0 0 0 0 0 0 0 0 0 0\n",
@@ -33,15 +33,18 @@ _IDLE_KERNEL = {
 
 @dataclass
 class Machine:
+    """One emulated node, whose file system is the folder `root`."""
+
     root: Path
     _process: subprocess.Popen[bytes] | None = None
 
     @property
     def controls(self) -> Path:
-        """The files that the stand-ins obey; stand_in.sh lists them."""
+        """The folder of files that control the stand-in commands. stand_in.sh lists those files."""
         return self.root / "sandbox"
 
     def build(self, *, gpu: str, gpus: int, efa_devices: int, file_systems: Path, run_setup: bool) -> None:
+        """Creates the node's stand-in commands, /proc files and devices. `file_systems` is Lustre's folder."""
         commands = self.controls / "bin"
         commands.mkdir(parents=True)
         stand_in = shlex.quote(str(Path(__file__).with_name("stand_in.sh")))
@@ -52,7 +55,7 @@ class Machine:
         (self.controls / "gpus").write_text(f"NVIDIA {gpu}\n" * gpus)
         (self.controls / "lustre").symlink_to(file_systems)
         (self.root / "dev/pts").mkdir(parents=True)
-        for name, content in _IDLE_KERNEL.items():
+        for name, content in _IDLE_PROC_FILES.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_text(content)
         if run_setup:
@@ -61,6 +64,7 @@ class Machine:
             self.add_rdma_device(f"rdmap{79 + 2 * index}s0", "0x1d0f", "0xefa1")
 
     def add_rdma_device(self, name: str, vendor: str, model: str) -> None:
+        """Adds an RDMA device with this PCI vendor id and device id to the node's /sys and /dev."""
         device = self.root / "sys/class/infiniband" / name / "device"
         device.mkdir(parents=True)
         (device / "vendor").write_text(f"{vendor}\n")
@@ -72,9 +76,10 @@ class Machine:
     def start(
         self, user_data: bytes, environment: Mapping[str, str], metadata_endpoint: str
     ) -> subprocess.Popen[bytes]:
+        """Boots the node by running its user data in the background."""
         script = self.controls / "user-data"
         script.write_bytes(user_data)
-        own = {
+        node_variables = {
             ROOT_VARIABLE: str(self.root),
             ENDPOINT_VARIABLE: metadata_endpoint,
             **SHARED_COMPUTER,
@@ -87,12 +92,13 @@ class Machine:
                 stdout=console,
                 stderr=console,
                 cwd=self.root,
-                env={**environment, **own},
+                env={**environment, **node_variables},
                 start_new_session=True,
             )
         return self._process
 
     def switch_off(self) -> None:
+        """Kills all of the node's processes."""
         if self._process is None:
             return
         kill_marked(ROOT_VARIABLE, str(self.root))

@@ -1,4 +1,4 @@
-"""Speaks AWS's query, EC2 and JSON protocols as a server, by botocore's service models."""
+"""Implements the server side of AWS's query, EC2 and JSON protocols, from botocore's service models."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ import botocore.session
 from botocore import xform_name
 from werkzeug import Request, Response
 
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 from gpuyard.util.clock import iso_time
 
-# What an emulation's method returns when it has only checked a request, and moto is to carry it out.
+# An emulation's method returns this if it has only validated the request, and moto is to carry it out.
 PASS_TO_MOTO = object()
 
 
 class ServiceError(Exception):
+    """An error that the client receives as an AWS error response with this code."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 def page(key: str, items: list[Json], size: int | None, token: str | None) -> Json:
-    """One page of a list, under `key`, with the token of the next page if there is one."""
+    """Returns one page of a list under `key`, with a NextToken if more items follow."""
     start = int(token or 0)
     end = start + (size or len(items))
     return {key: items[start:end], **({"NextToken": str(end)} if end < len(items) else {})}
@@ -40,7 +42,10 @@ def _model(service: str) -> Any:
 
 
 def serve(service: str, emulation: object, region: str, request: Request) -> Response | None:
-    """Answers with the emulation's method named after the operation, or with None if it has no answer."""
+    """Calls the emulation's method that is named after the request's operation, and returns the response.
+
+    Returns None if there is no such method, or if the method returns PASS_TO_MOTO.
+    """
     model = _model(service)
     is_json = model.protocol == "json"
     name = request.headers.get("X-Amz-Target", "").rpartition(".")[2] if is_json else request.values.get("Action", "")
@@ -66,6 +71,7 @@ def serve(service: str, emulation: object, region: str, request: Request) -> Res
 
 
 def error_response(service: str, error: ServiceError) -> Response:
+    """Encodes an error in the service's protocol."""
     protocol = _model(service).protocol
     if protocol == "json":
         body = json.dumps({"__type": error.code, "message": str(error)})
@@ -78,11 +84,12 @@ def error_response(service: str, error: ServiceError) -> Response:
 
 
 def _from_form(form: Mapping[str, str], key: str, shape: Any, is_ec2: bool) -> Any:
+    """Decodes the value under `key` from the form fields of a query or EC2 request."""
     if shape.type_name == "structure":
         members: Json = {}
         for name, member in shape.members.items():
-            spelled = member.serialization.get("queryName") or member.serialization.get("name", name)
-            member_key = f"{key}.{spelled[0].upper()}{spelled[1:]}".lstrip(".")
+            wire_name = member.serialization.get("queryName") or member.serialization.get("name", name)
+            member_key = f"{key}.{wire_name[0].upper()}{wire_name[1:]}".lstrip(".")
             if any(given == member_key or given.startswith(f"{member_key}.") for given in form):
                 members[name] = _from_form(form, member_key, member, is_ec2)
         return members or None

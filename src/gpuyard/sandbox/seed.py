@@ -1,4 +1,4 @@
-"""What a region has before anyone deploys: the preset images, and CDK's bootstrap."""
+"""Creates what a region has before the first deploy: the preset images and CDK's bootstrap stack."""
 
 from __future__ import annotations
 
@@ -8,25 +8,26 @@ from datetime import UTC, datetime
 from moto.ssm.models import Parameter, ssm_backends
 
 from gpuyard.hardware.images import PRESETS
+from gpuyard.sandbox.context import Json, SandboxContext
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World
 
 _QUALIFIER = "hnb659fds"
 _BOOTSTRAP_VERSION = "32"
 _BOOTSTRAP_ROLES = ("deploy", "cfn-exec", "file-publishing", "image-publishing", "lookup")
 
 
-def seed_images(world: World, region: str) -> None:
+def seed_images(context: SandboxContext, region: str) -> None:
+    """Registers an image for each preset, and publishes its id in the preset's SSM parameter."""
     for preset, path in PRESETS.items():
-        ami_id = world.client("ec2", region).register_image(Name=preset, RootDeviceName="/dev/sda1")["ImageId"]
-        # PutParameter refuses names under /aws, in moto as on AWS.
+        ami_id = context.client("ec2", region).register_image(Name=preset, RootDeviceName="/dev/sda1")["ImageId"]
+        # The parameter is stored directly, because PutParameter rejects names under /aws, in moto as on AWS.
         now = datetime.now(UTC)
         parameter = Parameter(ACCOUNT, path, ami_id, "String", None, None, None, now, 1, "text")  # type: ignore[abstract]
         ssm_backends[ACCOUNT][region]._parameters[path].append(parameter)
 
 
 def bootstrap_template(region: str) -> str:
-    """The part of `cdk bootstrap` that deploying needs, which takes a moment instead of a quarter of a minute."""
+    """Returns a template with the part of `cdk bootstrap` that a deploy needs. The full one takes about 15 seconds."""
     suffix = f"{ACCOUNT}-{region}"
     trust = {"Statement": [{"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": ACCOUNT}}]}
     resources: Json = {

@@ -1,4 +1,4 @@
-"""The sandbox's one process: `python -m gpuyard.sandbox.server FOLDER SETTINGS` prints its port and serves."""
+"""The sandbox's server. `python -m gpuyard.sandbox.server FOLDER SETTINGS` prints its port and then serves."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from werkzeug.serving import make_server
 from gpuyard.aws.clients import error_code, error_message
 from gpuyard.sandbox.cloudformation.api import CloudFormation
 from gpuyard.sandbox.cloudformation.providers import Services
+from gpuyard.sandbox.context import SandboxContext, print_notice
 from gpuyard.sandbox.nodes import Nodes, serve_metadata
 from gpuyard.sandbox.protocol import ServiceError, error_response, serve
 from gpuyard.sandbox.seed import bootstrap_template, seed_images
@@ -38,36 +39,35 @@ from gpuyard.sandbox.services.quotas import ServiceQuotas
 from gpuyard.sandbox.services.sagemaker import SageMaker
 from gpuyard.sandbox.services.sns import Sns
 from gpuyard.sandbox.settings import Settings
-from gpuyard.sandbox.world import World, note
 from gpuyard.util import codec
 from gpuyard.util.clock import Clock
 
-# The caller, the region and the service that a request is signed for.
+# This matches the access key, the region and the service in a request's signature.
 _SCOPE = re.compile(r"Credential=([^/]*)/\d+/([^/]*)/([^/]*)/")
 _SERVICES_BY_SIGNING_NAME = {"servicequotas": "service-quotas"}
-# Nothing can be deployed without first asking one of these.
+# Every deploy first calls one of these services, so such a call is the moment to seed a region.
 _NEED_SEEDED_REGION = ("ssm", "cloudformation", "sts")
-# moto answers whatever gpuyard's own emulations of these do not.
+# For these services, moto handles every operation that gpuyard's own emulation does not.
 _SHARED_WITH_MOTO = ("ec2", "autoscaling", "sns", "logs")
 
 
 class Account:
-    """The WSGI application: gpuyard's own emulations first, and moto for the rest."""
+    """The WSGI application. It tries gpuyard's own emulations first, and passes all other requests to moto."""
 
-    def __init__(self, world: World) -> None:
-        self.world = world
-        self.services = Services(world, Nodes(world))
+    def __init__(self, context: SandboxContext) -> None:
+        self.context = context
+        self.services = Services(context, Nodes(context))
         self._cloudformation = CloudFormation(self.services)
-        self._instance_metrics = InstanceMetrics(world)
-        quotas, ec2 = ServiceQuotas(), Ec2(world)
-        self.sagemaker = SageMaker(world, quotas)
+        self._instance_metrics = InstanceMetrics(context)
+        quotas, ec2 = ServiceQuotas(), Ec2(context)
+        self.sagemaker = SageMaker(context, quotas)
         self._emulations = {
             "cloudformation": self._cloudformation,
             "ec2": ec2,
-            "autoscaling": AutoScaling(world, ec2),
-            "fsx": Fsx(world),
-            "sns": Sns(world),
-            "logs": Logs(world),
+            "autoscaling": AutoScaling(context, ec2),
+            "fsx": Fsx(context),
+            "sns": Sns(context),
+            "logs": Logs(context),
             "cloudtrail": CloudTrail(),
             "ce": CostExplorer(),
             "service-quotas": quotas,
@@ -81,27 +81,28 @@ class Account:
         request = Request(environ)
         request.max_form_memory_size = None
         body = request.get_data()
-        response = self._answer(request)
+        response = self._emulate(request)
         if response is None:
-            with self.world.moto_lock:
-                again = environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
-                again.pop("werkzeug.request", None)
-                response = Response.from_app(self._moto, again, buffered=True)
+            with self.context.moto_lock:
+                moto_environ = environ | {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+                moto_environ.pop("werkzeug.request", None)
+                response = Response.from_app(self._moto, moto_environ, buffered=True)
                 response.automatically_set_content_length = False
         return response(environ, start_response)
 
-    def _answer(self, request: Request) -> Response | None:
+    def _emulate(self, request: Request) -> Response | None:
+        """Returns the response of gpuyard's own emulations, or None if moto is to handle the request."""
         match request.path.split("/", 4)[1:]:
             case ["_sandbox", "metadata", instance_id, path]:
-                return serve_metadata(self.world, instance_id, path, request)
+                return serve_metadata(self.context, instance_id, path, request)
             case ["_sandbox", "answer", request_id]:
-                self.services.answers[request_id] = request.get_json(force=True)
+                self.services.custom_resource_responses[request_id] = request.get_json(force=True)
                 return Response()
         if (scope := _SCOPE.search(request.headers.get("Authorization", ""))) is None:
             return None
         caller, region, signing_name = scope.groups()
         service = _SERVICES_BY_SIGNING_NAME.get(signing_name, signing_name)
-        if service in _NEED_SEEDED_REGION and caller != World.ACCESS_KEY:
+        if service in _NEED_SEEDED_REGION and caller != SandboxContext.ACCESS_KEY:
             self.seed(region)
         if service == "lambda":
             return serve_lambda(self.services.functions, region, request)
@@ -119,20 +120,22 @@ class Account:
         return response
 
     def seed(self, region: str) -> None:
+        """Creates the region's preset images and bootstrap stack, unless it has them already."""
         with self._seed_lock:
             if region not in self._seeded:
                 self._seeded.add(region)
-                seed_images(self.world, region)
+                seed_images(self.context, region)
                 self._cloudformation.create_now(region, "CDKToolkit", bootstrap_template(region))
 
 
 def main(folder: Path, settings: Settings) -> None:
+    """Serves until standard input closes or SIGTERM arrives, then stops all processes and removes the folder."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     os.environ |= {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "MOTO_ALLOW_NONEXISTENT_REGION": "true"}
     for faults in ("hold", "fail"):
         (folder / faults).mkdir()
     server = make_server("127.0.0.1", 0, Response(status=503), threaded=True)
-    account = Account(World(settings, folder, server.server_port, Clock.from_environment()))
+    account = Account(SandboxContext(settings, folder, server.server_port, Clock.from_environment()))
     server.app = account
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
@@ -141,13 +144,13 @@ def main(folder: Path, settings: Settings) -> None:
         print(server.server_port, flush=True)
         sys.stdin.read()
     except Exception:
-        note(traceback.format_exc())
+        print_notice(traceback.format_exc())
     finally:
-        account.world.stopping.set()
+        account.context.stopping.set()
         account.services.stop()
         account.sagemaker.stop()
         shutil.rmtree(folder, ignore_errors=True)
-        # Threads may still be in the middle of a stack, and nothing of theirs is worth waiting for.
+        # Threads may still be working on a stack, and there is no reason to wait for them.
         os._exit(0)
 
 

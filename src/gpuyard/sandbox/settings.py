@@ -1,4 +1,4 @@
-"""What a sandbox is asked to be, and how a process is pointed at it."""
+"""The settings of a sandbox, and the environment that points a process at it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpuyard.util.clock import Clock
 
 ACCOUNT = "123456789012"
-# Names the role that a function's or a node's process would have.
+# This variable names the IAM role that a function's or a node's process would have on AWS.
 ROLE_VARIABLE = "GPUYARD_SANDBOX_ROLE"
 
 
@@ -18,9 +18,9 @@ class Durations:
 
     change_set: float = 3
     rollback: float = 20
-    # Of a stack, and again of a file system.
+    # Deleting a stack takes this long, and deleting a file system takes as long again.
     deletion: float = 10
-    # Of one link's listing.
+    # Importing the metadata of one data repository association takes this long.
     lustre_import: float = 30
     # How long launches must fail before Auto Scaling suspends a group.
     suspension: float = 24 * 3600
@@ -28,17 +28,19 @@ class Durations:
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a sandbox. docs/sandbox.md describes those that `gpuyard sandbox` offers."""
+
     region: str = "us-east-1"
     pace: float = 1
     max_nodes: int = 16
     run_setup: bool = False
-    # Added to the environment of functions and nodes.
+    # These variables are added to the environment of functions and nodes.
     guest_environment: dict[str, str] = field(default_factory=dict)
     durations: Durations = field(default_factory=Durations)
 
 
 def sandbox_environment(port: int, region: str, clock: Clock) -> dict[str, str]:
-    """This process's environment, without anything that could lead to a real account."""
+    """Returns this process's environment, pointed at the sandbox and cleared of any access to a real account."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -60,7 +62,7 @@ def sandbox_environment(port: int, region: str, clock: Clock) -> dict[str, str]:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"{endpoint}/_sandbox/metadata/none",
-            # What is not emulated answers 500, and repeating it would only take long.
+            # An operation that is not emulated responds with status 500, and retrying it would only waste time.
             "AWS_MAX_ATTEMPTS": "1",
             "CDK_DISABLE_CLI_TELEMETRY": "true",
             "CDK_DISABLE_VERSION_CHECK": "true",

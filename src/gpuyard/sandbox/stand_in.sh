@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Stands in for a node's system commands: stand_in.sh COMMAND ARGUMENTS. It obeys files in $GPUYARD_ROOT/sandbox:
-#   gpus           one GPU's name to a line
-#   load           the GPUs' utilisation in percent. Without it, 95 while a job runs and else 0
+# Stands in for a node's system commands: stand_in.sh COMMAND ARGUMENTS.
+# These files in $GPUYARD_ROOT/sandbox control it:
+#   gpus           the GPUs' names, one per line
+#   load           the GPUs' utilisation in percent. By default 95 while a job runs, and otherwise 0
 #   ecc            how many uncorrectable errors each GPU has had
-#   needs-reset    the GPUs answer the health check as ones that need a reset do
+#   needs-reset    the GPUs report to the health check that they need a reset
 #   dmesg          the kernel's log, for a line like "NVRM: Xid (PCI:0000:53:00): 79, GPU has fallen off the bus"
 #   spot-notice    the node gets a spot notice, and is terminated after as many real seconds as this file says
 #   fail/COMMAND   the command prints this file and fails
-#   hang/COMMAND   the command does not answer while this file exists
+#   hang/COMMAND   the command hangs while this file exists
 #   run-setup      the user's setup script is really run
-# Every call but the agent's sampling is appended to the file `calls`.
+# Every call except the agent's sampling is appended to the file `calls`.
 set -euo pipefail
 
 command=$1
@@ -23,7 +24,7 @@ if [[ -e $controls/fail/$command ]]; then
     exit 1
 fi
 
-# The mark is by what the job's processes are found again.
+# kill_job finds the job's processes by the variable that start_job sets.
 start_job() {
     export GPUYARD_SANDBOX_UNIT="$root/$1"
     echo $$ >"$controls/job-pid"
@@ -38,7 +39,7 @@ dmesg)
     [[ ! -e $controls/dmesg ]] || cat "$controls/dmesg"
     ;;
 docker)
-    # It runs the command on this computer, with the variables that it is given and without any image.
+    # The command runs directly on this computer, with the given variables and without an image.
     [[ $1 != rm ]] || kill_job "${*: -1}"
     if [[ $1 == run ]]; then
         while [[ $1 != --entrypoint=* ]]; do

@@ -1,5 +1,5 @@
-"""CloudFormation for the sandbox.
+"""The sandbox's emulation of CloudFormation.
 
-moto's own skips the types it does not know and reports success, and has no rollback, replacement, failed
-deletion or custom resources, all of which gpuyard relies on.
+moto's emulation skips resource types that it does not know, and reports success. It also has no rollback, replacement,
+failed deletion or custom resources, all of which gpuyard relies on.
 """

@@ -1,4 +1,4 @@
-"""CloudFormation's operations, as far as the CDK CLI and gpuyard call them."""
+"""The operations of CloudFormation's API that the CDK CLI and gpuyard call."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gpuyard.sandbox.cloudformation.changes import changes
 from gpuyard.sandbox.cloudformation.providers import Services
 from gpuyard.sandbox.cloudformation.stack import Stack, Version
 from gpuyard.sandbox.cloudformation.template import TemplateError
+from gpuyard.sandbox.context import Json
 from gpuyard.sandbox.protocol import ServiceError
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json
 
 _UPDATABLE = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE", "REVIEW_IN_PROGRESS")
-# Of the statuses in which CloudFormation is at work, those in which it accepts DeleteStack.
+# CloudFormation accepts DeleteStack in only these of the IN_PROGRESS statuses.
 _INTERRUPTIBLE = ("REVIEW_IN_PROGRESS", "CREATE_IN_PROGRESS")
 _NO_CHANGES = "The submitted information didn't contain changes. Submit different information to create a change set."
 
@@ -38,17 +38,19 @@ class _ChangeSet:
 
 
 class CloudFormation:
+    """The stacks and change sets of all regions. A method named after an API operation handles that operation."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._world = services, services.world
+        self._services, self._context = services, services.context
         self._stacks: list[Stack] = []
         self._change_sets: dict[str, _ChangeSet] = {}
 
-    def _live(self, region: str) -> list[Stack]:
+    def _existing_stacks(self, region: str) -> list[Stack]:
         return [stack for stack in self._stacks if stack.region == region and stack.status != "DELETE_COMPLETE"]
 
     def _find(self, region: str, name: str) -> Stack | None:
         by_id = (stack for stack in self._stacks if stack.id == name)
-        return next(by_id, None) or next((stack for stack in self._live(region) if stack.name == name), None)
+        return next(by_id, None) or next((stack for stack in self._existing_stacks(region) if stack.name == name), None)
 
     def _stack(self, region: str, request: Json) -> Stack:
         if stack := self._find(region, request["StackName"]):
@@ -56,14 +58,17 @@ class CloudFormation:
         raise _invalid(f"Stack with id {request['StackName']} does not exist")
 
     def _new_stack(self, region: str, name: str) -> Stack:
-        self._stacks.append(stack := Stack(self._services, region, name, lambda: self._live(region)))
+        self._stacks.append(stack := Stack(self._services, region, name, lambda: self._existing_stacks(region)))
         return stack
 
     def _version(self, region: str, request: Json, previous: Version) -> Version:
+        """Builds the stack version that a request describes, taking what it omits from `previous`."""
         body = request.get("TemplateBody", previous.body)
         if "TemplateURL" in request:
             bucket, key = unquote(urlsplit(request["TemplateURL"]).path).lstrip("/").split("/", 1)
-            body = self._services.world.client("s3", region).get_object(Bucket=bucket, Key=key)["Body"].read().decode()
+            body = (
+                self._services.context.client("s3", region).get_object(Bucket=bucket, Key=key)["Body"].read().decode()
+            )
         template = _parse(body)
         given = {
             each["ParameterKey"]: previous.parameters[each["ParameterKey"]]
@@ -77,17 +82,18 @@ class CloudFormation:
                 raise _invalid(f"Parameters: [{name}] must have values")
             parameters[name] = values[name] = given.get(name, str(declared.get("Default")))
             if declared["Type"].startswith("AWS::SSM::Parameter::Value"):
-                values[name] = self._stored_value(region, parameters[name])
+                values[name] = self._ssm_value(region, parameters[name])
         tags, role = request.get("Tags", previous.tags), request.get("RoleARN", previous.role_arn)
-        return Version(body, template, parameters, values, tags, role)
+        return Version(body=body, template=template, parameters=parameters, values=values, tags=tags, role_arn=role)
 
-    def _stored_value(self, region: str, name: str) -> str:
+    def _ssm_value(self, region: str, name: str) -> str:
         try:
-            return str(self._services.world.client("ssm", region).get_parameter(Name=name)["Parameter"]["Value"])
+            return str(self._services.context.client("ssm", region).get_parameter(Name=name)["Parameter"]["Value"])
         except ClientError:
             raise _invalid(f"Unable to fetch parameters [{name}] from parameter store for this account.") from None
 
     def _start(self, stack: Stack, version: Version) -> threading.Thread:
+        """Starts creating or updating the stack in a background thread."""
         with stack.status_lock:
             _require_updatable(stack)
             if stack.status != "REVIEW_IN_PROGRESS":
@@ -106,6 +112,7 @@ class CloudFormation:
                 del self._change_sets[identifier]
 
     def create_now(self, region: str, name: str, body: str) -> None:
+        """Creates a stack without a change set, and waits for it. This is not an API operation."""
         self._start(self._new_stack(region, name), self._version(region, {"TemplateBody": body}, Version())).join()
 
     def create_change_set(self, region: str, request: Json) -> Json:
@@ -156,8 +163,8 @@ class CloudFormation:
 
     def describe_change_set(self, region: str, request: Json) -> Json:
         change_set = self._change_set(region, request)
-        age = (time.time() - change_set.description["CreationTime"]) * self._world.clock.pace
-        if age < self._world.settings.durations.change_set or self._world.is_held(
+        age = (time.time() - change_set.description["CreationTime"]) * self._context.clock.pace
+        if age < self._context.settings.durations.change_set or self._context.is_held(
             f"{change_set.stack.name}.change-set"
         ):
             unfinished = {"Status": "CREATE_IN_PROGRESS", "StatusReason": None, "ExecutionStatus": "UNAVAILABLE"}
@@ -222,7 +229,7 @@ class CloudFormation:
         return {"StackId": stack.id}
 
     def describe_stacks(self, region: str, request: Json) -> Json:
-        stacks = [self._stack(region, request)] if "StackName" in request else self._live(region)
+        stacks = [self._stack(region, request)] if "StackName" in request else self._existing_stacks(region)
         return {
             "Stacks": [
                 {
@@ -247,7 +254,7 @@ class CloudFormation:
         return {"StackEvents": self._stack(region, request).events[::-1]}
 
     def describe_events(self, region: str, request: Json) -> Json:
-        """The CDK CLI asks this for the errors of a validation that the sandbox does not have."""
+        """Returns no events. The CDK CLI calls this for the errors of a validation that the sandbox does not do."""
         return {"OperationEvents": []}
 
     def get_template(self, region: str, request: Json) -> Json:
@@ -271,7 +278,7 @@ class CloudFormation:
         }
 
     def list_exports(self, region: str, request: Json) -> Json:
-        exports = ((stack.id, *export) for stack in self._live(region) for export in stack.exports.items())
+        exports = ((stack.id, *export) for stack in self._existing_stacks(region) for export in stack.exports.items())
         return {
             "Exports": [{"ExportingStackId": stack, "Name": name, "Value": value} for stack, name, value in exports]
         }

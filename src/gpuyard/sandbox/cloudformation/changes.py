@@ -1,19 +1,20 @@
-"""What a change set would do to a stack."""
+"""Computes what a change set would do to a stack."""
 
 from __future__ import annotations
 
 from gpuyard.sandbox.cloudformation.registry import provider_for
 from gpuyard.sandbox.cloudformation.stack import Resource, Stack, Version
-from gpuyard.sandbox.cloudformation.template import Resolver, TemplateError, in_order, needs
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.cloudformation.template import Resolver, TemplateError, dependencies_of, in_dependency_order
+from gpuyard.sandbox.context import Json
 
 
 def changes(stack: Stack, version: Version) -> list[Json]:
+    """Lists the resource changes that deploying this version would make, as DescribeChangeSet reports them."""
     resolver = stack.resolver(version, set())
     wanted = {name: each for name, each in version.template["Resources"].items() if resolver.applies(each)}
     found: dict[str, Json] = {}
-    for name in in_order(wanted):
-        # Raises for a type that is not emulated, before anything is made.
+    for name in in_dependency_order(wanted):
+        # This raises for a type that is not emulated, before any resource is created.
         provider_for(wanted[name]["Type"])
         if name not in stack.resources:
             found[name] = {"Action": "Add", "ResourceType": wanted[name]["Type"]}
@@ -25,11 +26,15 @@ def changes(stack: Stack, version: Version) -> list[Json]:
 
 
 def _modification(old: Resource, definition: Json, resolver: Resolver, earlier: dict[str, Json]) -> Json | None:
-    renewed = {name for name, change in earlier.items() if change.get("Replacement", "True") == "True"}
+    """Describes the change to an existing resource, or returns None if it is unchanged.
+
+    `earlier` has the changes found so far. A property that refers to a new or replaced resource counts as changed.
+    """
+    new_or_replaced = {name for name, change in earlier.items() if change.get("Replacement", "True") == "True"}
     after: Json = {}
     for key, value in definition.get("Properties", {}).items():
         try:
-            unknown = bool(needs({"Properties": {key: value}}) & renewed)
+            unknown = bool(dependencies_of({"Properties": {key: value}}) & new_or_replaced)
             after |= {key: "(known after the deploy)"} if unknown else resolver.resolve({key: value})
         except TemplateError:
             after[key] = "(known after the deploy)"

@@ -1,4 +1,4 @@
-"""Placement groups, launch templates, Auto Scaling groups and their roles."""
+"""Providers for placement groups, launch templates, Auto Scaling groups and IAM resources."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from moto.ec2.models import ec2_backends
 from moto.ec2.utils import parse_user_data
 
 from gpuyard.sandbox.cloudformation.providers import Provider, Request
+from gpuyard.sandbox.context import Json
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json
 
 _USER_DATA_BYTES = 16 * 1024
 
@@ -31,18 +31,20 @@ def _template_data(request: Request) -> Json:
 
 def _create_template(request: Request) -> Json:
     name, data = request.name("LaunchTemplateName"), _template_data(request)
-    made = request.call("ec2", "create_launch_template", LaunchTemplateName=name, LaunchTemplateData=data)
-    return {"Ref": made["LaunchTemplate"]["LaunchTemplateId"], "LatestVersionNumber": "1"}
+    created = request.call("ec2", "create_launch_template", LaunchTemplateName=name, LaunchTemplateData=data)
+    return {"Ref": created["LaunchTemplate"]["LaunchTemplateId"], "LatestVersionNumber": "1"}
 
 
 def _update_template(request: Request) -> Json:
     data = _template_data(request)
-    made = request.call("ec2", "create_launch_template_version", LaunchTemplateId=request.id, LaunchTemplateData=data)
+    created = request.call(
+        "ec2", "create_launch_template_version", LaunchTemplateId=request.id, LaunchTemplateData=data
+    )
     if "UserData" in data:
         # moto decodes the user data of a template's first version only, and cannot launch from a later one.
         stored = ec2_backends[ACCOUNT][request.region].get_launch_template(request.id).latest_version()
         stored.data["UserData"] = parse_user_data(data["UserData"])
-    return {"LatestVersionNumber": str(made["LaunchTemplateVersion"]["VersionNumber"])}
+    return {"LatestVersionNumber": str(created["LaunchTemplateVersion"]["VersionNumber"])}
 
 
 def _group_arguments(request: Request) -> Json:
@@ -77,7 +79,7 @@ def _delete_group(request: Request) -> None:
         "AutoScalingGroups"
     ]:
         request.call("autoscaling", "delete_auto_scaling_group", AutoScalingGroupName=request.id, ForceDelete=True)
-    request.services.nodes.follow_groups()
+    request.services.nodes.sync_with_groups()
 
 
 def _create_role(request: Request) -> Json:
@@ -136,7 +138,7 @@ TYPES = {
         replaced_by=("LaunchTemplateName",),
     ),
     "AWS::AutoScaling::AutoScalingGroup": Provider(
-        _create_group, _delete_group, _update_group, ("AutoScalingGroupName",)
+        _create_group, _delete_group, _update_group, replaced_by=("AutoScalingGroupName",)
     ),
     "AWS::IAM::Role": Provider(_create_role, _delete_role, replaced_by=("RoleName", "Path")),
     "AWS::IAM::Policy": Provider(_put_policy, _delete_policy, _put_policy, replaced_by=("PolicyName", "Roles")),

@@ -1,12 +1,12 @@
-"""Schedules, topics, alarms, dashboards and budgets."""
+"""Providers for EventBridge rules, Lambda permissions, SNS topics, alarms, dashboards and budgets."""
 
 from __future__ import annotations
 
 import re
 
 from gpuyard.sandbox.cloudformation.providers import RECORDED_ONLY, Provider, Request
+from gpuyard.sandbox.context import Json
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json
 from gpuyard.util.durations import parse_duration
 
 
@@ -22,7 +22,7 @@ def _put_rule(request: Request) -> Json:
 
 
 def _update_rule(request: Request) -> Json:
-    # PutRule would make a rule anew that someone has deleted, where CloudFormation fails.
+    # CloudFormation fails to update a rule that someone has deleted, whereas PutRule would create it again.
     request.call("events", "describe_rule", Name=request.id)
     return _put_rule(request)
 
@@ -33,7 +33,7 @@ def _delete_rule(request: Request) -> None:
     request.call("events", "delete_rule", Name=request.id)
 
 
-def _permit(request: Request) -> Json:
+def _add_permission(request: Request) -> Json:
     request.services.function(request["FunctionName"]).allowed_sources.add(request["SourceArn"])
     return {"Ref": request.name()}
 
@@ -62,8 +62,8 @@ def _create_budget(request: Request) -> Json:
 
 
 TYPES = {
-    "AWS::Events::Rule": Provider(_put_rule, _delete_rule, _update_rule, ("Name",)),
-    "AWS::Lambda::Permission": Provider(_permit),
+    "AWS::Events::Rule": Provider(_put_rule, _delete_rule, _update_rule, replaced_by=("Name",)),
+    "AWS::Lambda::Permission": Provider(_add_permission),
     "AWS::Lambda::EventInvokeConfig": RECORDED_ONLY,
     "AWS::SNS::Topic": Provider(_create_topic, lambda r: r.call("sns", "delete_topic", TopicArn=r.id)),
     "AWS::SNS::TopicPolicy": RECORDED_ONLY,
@@ -72,13 +72,16 @@ TYPES = {
         lambda r: r.call("sns", "unsubscribe", SubscriptionArn=r.id),
     ),
     "AWS::CloudWatch::Alarm": Provider(
-        _put_alarm, lambda r: r.call("cloudwatch", "delete_alarms", AlarmNames=[r.id]), _put_alarm, ("AlarmName",)
+        _put_alarm,
+        lambda r: r.call("cloudwatch", "delete_alarms", AlarmNames=[r.id]),
+        _put_alarm,
+        replaced_by=("AlarmName",),
     ),
     "AWS::CloudWatch::Dashboard": Provider(
         _put_dashboard,
         lambda r: r.call("cloudwatch", "delete_dashboards", DashboardNames=[r.id]),
         _put_dashboard,
-        ("DashboardName",),
+        replaced_by=("DashboardName",),
     ),
     "AWS::Budgets::Budget": Provider(
         _create_budget, lambda r: r.call("budgets", "delete_budget", AccountId=ACCOUNT, BudgetName=r.id)

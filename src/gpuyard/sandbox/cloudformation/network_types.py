@@ -1,4 +1,4 @@
-"""VPC resources."""
+"""Providers for a VPC and its subnets, routes, gateways, endpoints and security groups."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from botocore.exceptions import ClientError
 
 from gpuyard.sandbox.cloudformation.providers import Provider, Request
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 
 
 def _retag(request: Request) -> None:
@@ -19,18 +19,18 @@ def _retag(request: Request) -> None:
         request.call("ec2", "create_tags", Resources=[resource], Tags=request.tags)
 
 
-def _plain(
+def _direct_provider(
     noun: str,
     id_key: str,
     *,
     ignoring: tuple[str, ...] = (),
     delete: Callable[[Request], object] | None = None,
 ) -> Provider:
-    """A type whose API takes the template's properties as they are."""
+    """Returns the provider of a type whose EC2 operation takes the template's properties unchanged."""
 
     def create(request: Request) -> Json:
-        answer = request.call("ec2", f"create_{noun}", request.without("Tags", *ignoring))
-        (described,) = (value for key, value in answer.items() if isinstance(value, dict) and id_key in value)
+        response = request.call("ec2", f"create_{noun}", request.without("Tags", *ignoring))
+        (described,) = (value for key, value in response.items() if isinstance(value, dict) and id_key in value)
         if request.tags:
             request.call("ec2", "create_tags", Resources=[described[id_key]], Tags=request.tags)
         return {**described, "Ref": described[id_key]}
@@ -58,7 +58,7 @@ def _permission(rule: Json) -> Json:
 
 
 def _drop_default_egress(request: Request, group_id: str) -> None:
-    """CloudFormation does this as soon as a group has an egress rule of its own, inline or not."""
+    """Removes the allow-all egress rule, as CloudFormation does once a group has any egress rule of its own."""
     with contextlib.suppress(ClientError):
         everywhere = _permission({"IpProtocol": "-1", "CidrIp": "0.0.0.0/0"})
         request.call("ec2", "revoke_security_group_egress", GroupId=group_id, IpPermissions=[everywhere])
@@ -93,7 +93,7 @@ def _update_group(request: Request) -> None:
     _change_rules(request, "authorize", request.id, request.properties)
 
 
-def _rule(direction: str) -> Provider:
+def _rule_provider(direction: str) -> Provider:
     def change(request: Request, verb: str) -> Json:
         if (verb, direction) == ("authorize", "egress"):
             _drop_default_egress(request, request["GroupId"])
@@ -103,7 +103,9 @@ def _rule(direction: str) -> Provider:
     return Provider(lambda request: change(request, "authorize"), lambda request: change(request, "revoke"))
 
 
-def _unnamed(create: str, delete: str, *delete_keys: str) -> Provider:
+def _attachment_provider(create: str, delete: str, *delete_keys: str) -> Provider:
+    """Returns the provider of a route, association or attachment, which is deleted by `delete_keys`."""
+
     def make(request: Request) -> Json:
         return {"Ref": request.call("ec2", create, request.properties).get("AssociationId") or request.name()}
 
@@ -115,12 +117,12 @@ def _unnamed(create: str, delete: str, *delete_keys: str) -> Provider:
 
 
 TYPES = {
-    "AWS::EC2::VPC": _plain("vpc", "VpcId", ignoring=("EnableDnsHostnames", "EnableDnsSupport")),
-    "AWS::EC2::Subnet": _plain("subnet", "SubnetId", ignoring=("MapPublicIpOnLaunch",)),
-    "AWS::EC2::RouteTable": _plain("route_table", "RouteTableId"),
-    "AWS::EC2::InternetGateway": _plain("internet_gateway", "InternetGatewayId"),
-    "AWS::EC2::NatGateway": _plain("nat_gateway", "NatGatewayId"),
-    "AWS::EC2::VPCEndpoint": _plain(
+    "AWS::EC2::VPC": _direct_provider("vpc", "VpcId", ignoring=("EnableDnsHostnames", "EnableDnsSupport")),
+    "AWS::EC2::Subnet": _direct_provider("subnet", "SubnetId", ignoring=("MapPublicIpOnLaunch",)),
+    "AWS::EC2::RouteTable": _direct_provider("route_table", "RouteTableId"),
+    "AWS::EC2::InternetGateway": _direct_provider("internet_gateway", "InternetGatewayId"),
+    "AWS::EC2::NatGateway": _direct_provider("nat_gateway", "NatGatewayId"),
+    "AWS::EC2::VPCEndpoint": _direct_provider(
         "vpc_endpoint",
         "VpcEndpointId",
         delete=lambda r: r.call("ec2", "delete_vpc_endpoints", VpcEndpointIds=[r.id]),
@@ -130,19 +132,19 @@ TYPES = {
         lambda r: r.call("ec2", "release_address", AllocationId=r.attributes["AllocationId"]),
         _retag,
     ),
-    "AWS::EC2::SubnetRouteTableAssociation": _unnamed(
+    "AWS::EC2::SubnetRouteTableAssociation": _attachment_provider(
         "associate_route_table", "disassociate_route_table", "AssociationId"
     ),
-    "AWS::EC2::VPCGatewayAttachment": _unnamed(
+    "AWS::EC2::VPCGatewayAttachment": _attachment_provider(
         "attach_internet_gateway", "detach_internet_gateway", "VpcId", "InternetGatewayId"
     ),
-    "AWS::EC2::Route": _unnamed("create_route", "delete_route", "RouteTableId", "DestinationCidrBlock"),
+    "AWS::EC2::Route": _attachment_provider("create_route", "delete_route", "RouteTableId", "DestinationCidrBlock"),
     "AWS::EC2::SecurityGroup": Provider(
         _create_group,
         lambda r: r.call("ec2", "delete_security_group", GroupId=r.id),
         _update_group,
         replaced_by=("GroupDescription", "GroupName", "VpcId"),
     ),
-    "AWS::EC2::SecurityGroupIngress": _rule("ingress"),
-    "AWS::EC2::SecurityGroupEgress": _rule("egress"),
+    "AWS::EC2::SecurityGroupIngress": _rule_provider("ingress"),
+    "AWS::EC2::SecurityGroupEgress": _rule_provider("egress"),
 }

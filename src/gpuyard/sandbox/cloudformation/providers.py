@@ -1,4 +1,4 @@
-"""What a resource type's emulation is given, and what it must do."""
+"""The interface between a stack and the emulation of a resource type."""
 
 from __future__ import annotations
 
@@ -7,27 +7,27 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuyard.sandbox.context import Json, SandboxContext
 from gpuyard.sandbox.functions import Function
 from gpuyard.sandbox.nodes import Nodes
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World
 
 
 @dataclass
 class Services:
-    """The things that run."""
+    """The running parts of the sandbox that resources create or use: nodes, Lambda functions and schedules."""
 
-    world: World
+    context: SandboxContext
     nodes: Nodes
     functions: dict[str, Function] = field(default_factory=dict)
-    # What custom resources have answered, by request id.
-    answers: dict[str, Json] = field(default_factory=dict)
-    # The rules that have a timer, by ARN.
+    # The responses of custom resources, by request id.
+    custom_resource_responses: dict[str, Json] = field(default_factory=dict)
+    # The ARNs of the EventBridge rules that already have a timer.
     _scheduled: set[str] = field(default_factory=set)
 
     def schedule(self, rule: str, seconds: float) -> None:
-        """Invokes the rule's targets at this interval, whenever EventBridge has the rule and it is enabled."""
-        events, name = self.world.client("events", rule.split(":")[3]), rule.rpartition("/")[2]
+        """Invokes a rule's targets at this interval, for as long as the rule exists and is enabled."""
+        events, name = self.context.client("events", rule.split(":")[3]), rule.rpartition("/")[2]
 
         def fire() -> None:
             try:
@@ -41,7 +41,7 @@ class Services:
 
         if rule not in self._scheduled:
             self._scheduled.add(rule)
-            self.world.repeat(seconds / self.world.clock.pace, fire)
+            self.context.repeat(seconds / self.context.clock.pace, fire)
 
     def function(self, arn: str) -> Function:
         if arn not in self.functions:
@@ -56,6 +56,8 @@ class Services:
 
 @dataclass(frozen=True)
 class Request:
+    """A request to create, update or delete one resource. `request[name]` is one of its properties."""
+
     services: Services
     region: str
     stack_id: str
@@ -70,6 +72,7 @@ class Request:
 
     @property
     def id(self) -> str:
+        """The resource's physical id."""
         return str(self.attributes["Ref"])
 
     @property
@@ -77,32 +80,38 @@ class Request:
         return list(self.properties.get("Tags", []))
 
     def name(self, name_property: str = "", longest: int = 63) -> str:
-        """The name that the template gives, or one made up as CloudFormation would."""
+        """Returns the name that the template gives the resource, or generates one as CloudFormation would."""
         stem = f"{self.stack_id.split('/')[1]}-{self.logical_id}"[: longest - 13]
         return str(self.properties.get(name_property) or f"{stem}-{secrets.token_hex(6)}")
 
     def without(self, *names: str) -> Json:
+        """Returns the resource's properties, except for these."""
         return {key: value for key, value in self.properties.items() if key not in names}
 
     def call(self, service: str, operation: str, arguments: Json | None = None, /, **more: Any) -> Any:
-        return self.services.world.call(service, self.region, operation, {**(arguments or {}), **more})
+        """Calls an operation of the sandbox in the stack's region."""
+        return self.services.context.call(service, self.region, operation, {**(arguments or {}), **more})
 
     def arn(self, service: str, resource: str) -> str:
         return f"arn:aws:{service}:{self.region}:{ACCOUNT}:{resource}"
 
 
-def nothing(request: Request) -> None:
-    pass
+def do_nothing(request: Request) -> None:
+    """Handles an update or a deletion that needs no action."""
 
 
 @dataclass(frozen=True)
 class Provider:
-    """`create` returns the attributes, with the physical id under "Ref"; `update` returns those that change."""
+    """The functions that create, delete and update resources of one type.
+
+    `create` returns the resource's attributes, with its physical id under "Ref". `update` returns the attributes that
+    have changed.
+    """
 
     create: Callable[[Request], Json]
-    delete: Callable[[Request], object] = nothing
-    update: Callable[[Request], Json | None] = nothing
-    # The properties whose change makes a new resource. None stands for all but the tags.
+    delete: Callable[[Request], object] = do_nothing
+    update: Callable[[Request], Json | None] = do_nothing
+    # Changing one of these properties replaces the resource. None means every property except the tags.
     replaced_by: Collection[str] | None = None
 
     def must_replace(self, old: Json, new: Json) -> bool:
@@ -110,4 +119,5 @@ class Provider:
         return bool(changed - {"Tags"} if self.replaced_by is None else changed.intersection(self.replaced_by))
 
 
+# The provider for a type that a stack accepts and lists, but that has no effect in the sandbox.
 RECORDED_ONLY = Provider(lambda request: {"Ref": request.name()}, replaced_by=())

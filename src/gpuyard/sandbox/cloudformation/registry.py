@@ -17,6 +17,7 @@ _PROVIDERS = {
 
 
 def provider_for(resource_type: str) -> Provider:
+    """Returns the provider of a resource type. Raises TemplateError if the type is not emulated."""
     if resource_type.startswith("Custom::"):
         return function_types.CUSTOM_RESOURCE
     if resource_type not in _PROVIDERS:

@@ -16,23 +16,23 @@ from botocore.exceptions import ClientError
 from gpuyard.aws.clients import error_code
 from gpuyard.sandbox.cloudformation.providers import Request, Services
 from gpuyard.sandbox.cloudformation.registry import provider_for
-from gpuyard.sandbox.cloudformation.template import Resolver, TemplateError, in_order, needs
+from gpuyard.sandbox.cloudformation.template import Resolver, TemplateError, dependencies_of, in_dependency_order
+from gpuyard.sandbox.context import Json
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json
 
-# The error codes with which the services say that there is no such resource.
+# This matches the error codes with which services report that a resource does not exist.
 _NOT_FOUND = re.compile(r"NotFound|NoSuch|\.Unknown$")
-_LEFT_BEHIND = "One or more resources could not be deleted."
+_NOT_ALL_DELETED = "One or more resources could not be deleted."
 
 
 @dataclass(frozen=True)
 class Version:
-    """All that a deploy gives a stack."""
+    """Everything that one deploy gives a stack: the template, parameters, tags and service role."""
 
     body: str = "{}"
     template: Json = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)
-    # With the SSM parameters looked up.
+    # The parameters' values, after those that name SSM parameters have been looked up.
     values: dict[str, str] = field(default_factory=dict)
     tags: list[Json] = field(default_factory=list)
     role_arn: str | None = None
@@ -40,6 +40,8 @@ class Version:
 
 @dataclass(frozen=True)
 class Resource:
+    """A resource of a stack: its definition in the template, its resolved properties and its attributes."""
+
     logical_id: str
     definition: Json
     properties: Json
@@ -62,20 +64,22 @@ class _Operation:
 
 
 class _ResourceError(Exception):
-    pass
+    """A resource failed to be created, updated or deleted."""
 
 
 class Stack:
-    def __init__(self, services: Services, region: str, name: str, neighbours: Callable[[], list[Stack]]) -> None:
-        self._services, self._neighbours = services, neighbours
+    """One emulated stack, with its status, events, resources and outputs."""
+
+    def __init__(self, services: Services, region: str, name: str, stacks_in_region: Callable[[], list[Stack]]) -> None:
+        self._services, self._stacks_in_region = services, stacks_in_region
         self.region, self.name = region, name
         self.id = f"arn:aws:cloudformation:{region}:{ACCOUNT}:stack/{name}/{uuid.uuid4()}"
-        self._world = services.world
-        # Like the events, by the system clock.
+        self._context = services.context
+        # Like the events' timestamps, these times are on the system clock.
         self.created = time.time()
         self.updated: float | None = None
-        # Held by the thread that works on the stack's resources.
-        self._working = threading.Lock()
+        # The thread that works on the stack's resources holds this lock.
+        self._work_lock = threading.Lock()
         self.status_lock = threading.RLock()
         self._operation = _Operation(Version(), {})
         # After a rollback has failed, the resources that the update had replaced and not yet deleted.
@@ -93,6 +97,7 @@ class Stack:
         return _exports(self.outputs)
 
     def enter(self, status: str, reason: str | None = None) -> None:
+        """Sets the stack's status, and records an event for it."""
         self._event(self.name, "AWS::CloudFormation::Stack", self.id, status, reason)
         self.status, self.reason = status, reason
 
@@ -102,7 +107,7 @@ class Stack:
                 "StackId": self.id,
                 "StackName": self.name,
                 "EventId": str(uuid.uuid4()),
-                # Real time, since the CDK CLI shows the events that are later than its own start.
+                # This is the system time, because the CDK CLI shows only the events that are later than its own start.
                 "Timestamp": time.time(),
                 "LogicalResourceId": logical_id,
                 "PhysicalResourceId": physical_id,
@@ -113,8 +118,10 @@ class Stack:
         )
 
     def resolver(self, version: Version, imports: set[str]) -> Resolver:
+        """Returns a resolver for the version's template, which adds each export that it reads to `imports`."""
+
         def imported(name: str) -> str:
-            for stack in self._neighbours():
+            for stack in self._stacks_in_region():
                 if name in stack.exports:
                     imports.add(name)
                     return stack.exports[name]
@@ -133,16 +140,17 @@ class Stack:
         )
 
     def importer_of(self, export: str) -> Stack | None:
-        return next((stack for stack in self._neighbours() if export in stack.imports), None)
+        """Returns a stack that imports this export, or None."""
+        return next((stack for stack in self._stacks_in_region() if export in stack.imports), None)
 
-    def _linger(self, status: str, seconds: float = 0) -> None:
-        """Waits for that long, and then for as long as the user holds the stack in this status."""
-        self._world.clock.sleep(seconds)
-        self._world.wait_until(lambda: self.status != status or not self._world.is_held(f"{self.name}.{status}"))
+    def _wait_in_status(self, status: str, seconds: float = 0) -> None:
+        """Waits for `seconds`, and then for as long as a file under hold/ keeps the stack in this status."""
+        self._context.clock.sleep(seconds)
+        self._context.wait_until(lambda: self.status != status or not self._context.is_held(f"{self.name}.{status}"))
 
     def apply(self, version: Version) -> None:
-        """Runs from CREATE_IN_PROGRESS or UPDATE_IN_PROGRESS to the end, rollback included."""
-        with self._working:
+        """Carries out a creation or an update, including any rollback, once the stack is in its IN_PROGRESS status."""
+        with self._work_lock:
             if self.status != "DELETE_IN_PROGRESS":
                 self._apply(version, self.status)
 
@@ -154,48 +162,48 @@ class Stack:
         try:
             resolver = self.resolver(version, imports)
             wanted = {name: each for name, each in version.template["Resources"].items() if resolver.applies(each)}
-            for name in in_order(wanted):
+            for name in in_dependency_order(wanted):
                 # DeleteStack interrupts a creation.
                 if self.status != status:
                     return
-                self._bring_about(name, wanted[name], resolver)
+                self._create_or_update(name, wanted[name], resolver)
             outputs = self._outputs(version.template, resolver)
         except (_ResourceError, TemplateError) as error:
             if self.advance(status, "ROLLBACK_IN_PROGRESS" if creating else "UPDATE_ROLLBACK_IN_PROGRESS", str(error)):
                 (self._roll_back_creation if creating else self._roll_back_update)()
             return
         self.imports |= imports
-        self._linger(status)
+        self._wait_in_status(status)
         self.outputs, self.imports = outputs, imports
         if creating:
             self.advance(status, "CREATE_COMPLETE")
             return
         self.enter("UPDATE_COMPLETE_CLEANUP_IN_PROGRESS")
-        self._linger(self.status)
+        self._wait_in_status(self.status)
         replaced, removed = {each.logical_id for each in operation.created}, []
-        for name in reversed(in_order({name: each.definition for name, each in operation.before.items()})):
+        for name in reversed(in_dependency_order({name: each.definition for name, each in operation.before.items()})):
             if name not in wanted:
                 removed.append(self._remove(self.resources.pop(name), "DeletionPolicy"))
             elif name in replaced:
                 old = replace(operation.before[name], definition=wanted[name])
                 removed.append(self._remove(old, "UpdateReplacePolicy"))
-        self.enter("UPDATE_COMPLETE", None if all(removed) else f"Update successful. {_LEFT_BEHIND}")
+        self.enter("UPDATE_COMPLETE", None if all(removed) else f"Update successful. {_NOT_ALL_DELETED}")
 
     def advance(self, expected: str, status: str, reason: str | None = None) -> bool:
-        """Enters a status, unless another thread has changed the stack's status meanwhile."""
+        """Enters `status` if the stack is still in `expected`, which another thread may have changed."""
         with self.status_lock:
             if unchanged := self.status == expected:
                 self.enter(status, reason)
             return unchanged
 
     def _roll_back_creation(self) -> None:
-        self._linger("ROLLBACK_IN_PROGRESS", self._world.settings.durations.rollback)
+        self._wait_in_status("ROLLBACK_IN_PROGRESS", self._context.settings.durations.rollback)
         failure = self._remove_all(just_created=True)
         self.enter("ROLLBACK_FAILED" if failure else "ROLLBACK_COMPLETE", failure)
 
     def continue_rollback(self, skipped: Collection[str]) -> None:
-        """Runs from UPDATE_ROLLBACK_IN_PROGRESS, after ContinueUpdateRollback."""
-        with self._working:
+        """Carries out ContinueUpdateRollback, once the stack is in UPDATE_ROLLBACK_IN_PROGRESS."""
+        with self._work_lock:
             for name in skipped:
                 del self._operation.updated[name]
                 self.resources[name] = old = self._operation.before[name]
@@ -204,15 +212,16 @@ class Stack:
 
     @property
     def not_rolled_back(self) -> list[str]:
+        """The logical ids of the resources whose in-place update has not been rolled back."""
         return list(self._operation.updated)
 
     def _roll_back_update(self) -> None:
-        self._linger("UPDATE_ROLLBACK_IN_PROGRESS", self._world.settings.durations.rollback)
+        self._wait_in_status("UPDATE_ROLLBACK_IN_PROGRESS", self._context.settings.durations.rollback)
         operation = self._operation
         self.version = operation.previous
         for name, given in list(operation.updated.items()):
             old = operation.before[name]
-            if self._attempt("UPDATE", old, provider_for(old.type).update, given):
+            if self._try_step("UPDATE", old, provider_for(old.type).update, given):
                 del operation.updated[name]
         if operation.updated:
             replaced = (operation.before.get(each.logical_id) for each in operation.created)
@@ -221,23 +230,23 @@ class Stack:
             return
         self.resources, self._superseded = dict(operation.before), []
         self.enter("UPDATE_ROLLBACK_COMPLETE_CLEANUP_IN_PROGRESS")
-        self._linger(self.status)
+        self._wait_in_status(self.status)
         removed = [self._remove(each, "DeletionPolicy", just_created=True) for each in reversed(operation.created)]
-        self.enter("UPDATE_ROLLBACK_COMPLETE", None if all(removed) else _LEFT_BEHIND)
+        self.enter("UPDATE_ROLLBACK_COMPLETE", None if all(removed) else _NOT_ALL_DELETED)
 
-    def _bring_about(self, name: str, definition: Json, resolver: Resolver) -> None:
+    def _create_or_update(self, name: str, definition: Json, resolver: Resolver) -> None:
         old = self.resources.get(name)
         new = Resource(name, definition, resolver.resolve(definition.get("Properties", {})), {})
         provider = provider_for(new.type)
         if old and old.properties == new.properties:
-            # CloudFormation does not look at a resource that the template leaves alone, so a missing one stays so.
+            # CloudFormation does not check a resource whose properties are unchanged, so a missing one stays missing.
             attributes = old.attributes
         elif old and not provider.must_replace(old.properties, new.properties):
             self._operation.updated[name] = new.properties
-            changed = self._act("UPDATE", replace(new, attributes=old.attributes), provider.update, old.properties)
+            changed = self._run_step("UPDATE", replace(new, attributes=old.attributes), provider.update, old.properties)
             attributes = old.attributes | (changed or {})
         else:
-            attributes = self._act("UPDATE" if old else "CREATE", new, provider.create)
+            attributes = self._run_step("UPDATE" if old else "CREATE", new, provider.create)
             self._operation.created.append(replace(new, attributes=attributes))
         self.resources[name] = replace(new, attributes=attributes)
 
@@ -256,22 +265,25 @@ class Stack:
                 raise TemplateError(f"Export {export} cannot be updated as it is in use by {importer.name}")
         return outputs
 
-    def _act(self, action: str, resource: Resource, step: Callable[[Request], Any], old: Json | None = None) -> Any:
+    def _run_step(
+        self, action: str, resource: Resource, step: Callable[[Request], Any], old: Json | None = None
+    ) -> Any:
+        """Runs one function of a provider, and records its events. Raises _ResourceError if it fails."""
         event = functools.partial(self._event, resource.logical_id, resource.type, resource.attributes.get("Ref", ""))
         event(f"{action}_IN_PROGRESS")
         request = Request(
-            self._services,
-            self.region,
-            self.id,
-            resource.logical_id,
-            resource.type,
-            resource.properties,
-            resource.attributes,
-            old or {},
+            services=self._services,
+            region=self.region,
+            stack_id=self.id,
+            logical_id=resource.logical_id,
+            type=resource.type,
+            properties=resource.properties,
+            attributes=resource.attributes,
+            old_properties=old or {},
         )
         try:
             for subject in (resource.logical_id, resource.type):
-                if message := self._world.injected_failure(f"{self.name}.{action.lower()}.{subject}"):
+                if message := self._context.injected_failure(f"{self.name}.{action.lower()}.{subject}"):
                     raise RuntimeError(message)
             result = step(request)
         except Exception as error:
@@ -283,27 +295,28 @@ class Stack:
         event(f"{action}_COMPLETE")
         return result
 
-    def _attempt(
+    def _try_step(
         self, action: str, resource: Resource, step: Callable[[Request], Any], old: Json | None = None
     ) -> bool:
         try:
-            self._act(action, resource, step, old)
+            self._run_step(action, resource, step, old)
         except _ResourceError:
             return False
         return True
 
     def _remove(self, resource: Resource, policy_name: str, *, just_created: bool = False) -> bool:
+        """Deletes a resource unless the named policy retains it. Returns False if the deletion failed."""
         policy = resource.definition.get(policy_name)
         if policy == "Retain" or (policy == "RetainExceptOnCreate" and not just_created):
             self._event(resource.logical_id, resource.type, resource.attributes["Ref"], "DELETE_SKIPPED")
             return True
-        return self._attempt("DELETE", resource, provider_for(resource.type).delete)
+        return self._try_step("DELETE", resource, provider_for(resource.type).delete)
 
     def _remove_all(self, *, just_created: bool = False) -> str | None:
-        """What a resource that failed depends on stays; all else goes. Returns the reason if any failed."""
+        """Deletes all resources except those that a failed one depends on. Returns the reason if any failed."""
         failed = []
-        for name in reversed(in_order({name: each.definition for name, each in self.resources.items()})):
-            if any(name in needs(other.definition) for other in self.resources.values()):
+        for name in reversed(in_dependency_order({name: each.definition for name, each in self.resources.items()})):
+            if any(name in dependencies_of(other.definition) for other in self.resources.values()):
                 continue
             if self._remove(self.resources[name], "DeletionPolicy", just_created=just_created):
                 del self.resources[name]
@@ -312,16 +325,18 @@ class Stack:
         return _failed_to("delete", failed) if failed else None
 
     def delete(self, retained: Collection[str], *, force: bool) -> None:
-        """Runs from DELETE_IN_PROGRESS. With `force`, whatever cannot be deleted is retained."""
-        with self._working:
-            self._linger("DELETE_IN_PROGRESS", self._world.settings.durations.deletion)
+        """Deletes the stack, once it is in DELETE_IN_PROGRESS. `force` retains whatever cannot be deleted."""
+        with self._work_lock:
+            self._wait_in_status("DELETE_IN_PROGRESS", self._context.settings.durations.deletion)
             for name in retained:
                 kept = self.resources.pop(name)
                 self._event(name, kept.type, kept.attributes["Ref"], "DELETE_SKIPPED")
             while self._superseded:
                 self._remove(self._superseded.pop(), "DeletionPolicy")
             if force:
-                for name in reversed(in_order({name: each.definition for name, each in self.resources.items()})):
+                for name in reversed(
+                    in_dependency_order({name: each.definition for name, each in self.resources.items()})
+                ):
                     self._remove(self.resources.pop(name), "DeletionPolicy")
             if failure := self._remove_all():
                 self.enter("DELETE_FAILED", failure)

@@ -1,15 +1,15 @@
-"""Buckets, tables, log groups, parameters and Lustre."""
+"""Providers for S3 buckets, DynamoDB tables, log groups, SSM parameters and FSx for Lustre."""
 
 from __future__ import annotations
 
 from gpuyard.sandbox.cloudformation.providers import RECORDED_ONLY, Provider, Request
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 
 
 def _create_bucket(request: Request) -> Json:
     name = request.name("BucketName").lower()
-    place = None if request.region == "us-east-1" else {"LocationConstraint": request.region}
-    request.call("s3", "create_bucket", Bucket=name, CreateBucketConfiguration=place)
+    location = None if request.region == "us-east-1" else {"LocationConstraint": request.region}
+    request.call("s3", "create_bucket", Bucket=name, CreateBucketConfiguration=location)
     _configure_bucket(request, name)
     return {"Ref": name, "Arn": f"arn:aws:s3:::{name}"}
 
@@ -28,7 +28,7 @@ def _create_table(request: Request) -> Json:
 
 
 def _update_table(request: Request) -> None:
-    """Like CloudFormation, it applies what the template changes, and leaves what someone has changed by hand."""
+    """Applies only what the template changes. Like CloudFormation, it leaves manual changes in location."""
     request.call("dynamodb", "describe_table", TableName=request.id)
     before, after = (
         each.get("DeletionProtectionEnabled", False) for each in (request.old_properties, request.properties)
@@ -58,8 +58,8 @@ def _put_parameter(request: Request) -> Json:
 
 
 def _create_file_system(request: Request) -> Json:
-    made = request.call("fsx", "create_file_system", request.properties)["FileSystem"]
-    return {**made, "Ref": made["FileSystemId"], "LustreMountName": made["LustreConfiguration"]["MountName"]}
+    created = request.call("fsx", "create_file_system", request.properties)["FileSystem"]
+    return {**created, "Ref": created["FileSystemId"], "LustreMountName": created["LustreConfiguration"]["MountName"]}
 
 
 def _update_file_system(request: Request) -> None:
@@ -72,15 +72,15 @@ def _delete_file_system(request: Request) -> None:
         return all(each["FileSystemId"] != request.id for each in remaining)
 
     request.call("fsx", "delete_file_system", FileSystemId=request.id)
-    request.services.world.wait_until(is_gone)
+    request.services.context.wait_until(is_gone)
 
 
-def _create_link(request: Request) -> Json:
-    link = request.call("fsx", "create_data_repository_association", request.properties)["Association"]
-    return {**link, "Ref": link["AssociationId"]}
+def _create_association(request: Request) -> Json:
+    association = request.call("fsx", "create_data_repository_association", request.properties)["Association"]
+    return {**association, "Ref": association["AssociationId"]}
 
 
-def _update_link(request: Request) -> None:
+def _update_association(request: Request) -> None:
     request.call("fsx", "update_data_repository_association", AssociationId=request.id, S3=request.properties.get("S3"))
 
 
@@ -91,7 +91,7 @@ TYPES = {
         lambda r: _configure_bucket(r, r.id),
         replaced_by=("BucketName",),
     ),
-    # Applied, its demand for TLS would refuse every request to the sandbox.
+    # A bucket policy is not applied, because one that requires TLS would deny every request to the sandbox.
     "AWS::S3::BucketPolicy": RECORDED_ONLY,
     "AWS::DynamoDB::Table": Provider(
         _create_table,
@@ -124,9 +124,9 @@ TYPES = {
         ),
     ),
     "AWS::FSx::DataRepositoryAssociation": Provider(
-        _create_link,
+        _create_association,
         lambda r: r.call("fsx", "delete_data_repository_association", AssociationId=r.id),
-        _update_link,
+        _update_association,
         replaced_by=("FileSystemId", "FileSystemPath", "DataRepositoryPath", "BatchImportMetaDataOnCreate"),
     ),
 }

@@ -1,4 +1,4 @@
-"""A template's intrinsic functions, and the order of its resources."""
+"""Resolves a template's intrinsic functions, and sorts its resources by their dependencies."""
 
 from __future__ import annotations
 
@@ -11,29 +11,33 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 
 _NO_VALUE = object()
 _SUBSTITUTION = re.compile(r"\$\{([^!}][^}]*)\}")
 
 
 class TemplateError(Exception):
-    pass
+    """The template is invalid, or uses something that the sandbox does not emulate."""
 
 
 @dataclass(frozen=True)
 class Resolver:
+    """Evaluates the conditions and intrinsic functions of one template."""
+
     template: Json
-    # Parameters and pseudo parameters.
+    # The values of the parameters and pseudo parameters.
     values: Mapping[str, Any]
-    # Each resource's attributes, with its physical id under "Ref".
+    # Returns a resource's attributes, with its physical id under "Ref".
     attributes: Callable[[str], Mapping[str, Any]]
     imported: Callable[[str], str]
 
     def applies(self, definition: Json) -> bool:
+        """Whether a resource or an output has no condition, or one that is true."""
         return "Condition" not in definition or bool(self.resolve({"Condition": definition["Condition"]}))
 
     def resolve(self, node: Any) -> Any:
+        """Returns a part of the template with its intrinsic functions evaluated."""
         if isinstance(node, list):
             return [item for item in map(self.resolve, node) if item is not _NO_VALUE]
         if not isinstance(node, dict):
@@ -50,11 +54,14 @@ class Resolver:
 
     def _function(self, name: str, argument: Any) -> Any:
         functions: dict[str, Callable[..., Any]] = {
-            "Ref": self._named,
-            "Fn::GetAtt": lambda *parts: self._named(".".join(parts)),
+            "Ref": self._lookup,
+            "Fn::GetAtt": lambda *parts: self._lookup(".".join(parts)),
             "Fn::ImportValue": self.imported,
-            "Fn::Sub": lambda text, own=None: _SUBSTITUTION.sub(
-                lambda match: str(own[match[1]] if own and match[1] in own else self._named(match[1])), text
+            "Fn::Sub": lambda text, variables=None: _SUBSTITUTION.sub(
+                lambda match: str(
+                    variables[match[1]] if variables and match[1] in variables else self._lookup(match[1])
+                ),
+                text,
             ).replace("${!", "${"),
             "Fn::Join": lambda separator, parts: separator.join(map(str, parts)),
             "Fn::Split": lambda separator, text: text.split(separator),
@@ -77,7 +84,7 @@ class Resolver:
             raise TemplateError(f"The sandbox does not emulate {name}")
         return functions[name](*argument) if isinstance(argument, list) else functions[name](argument)
 
-    def _named(self, name: str) -> Any:
+    def _lookup(self, name: str) -> Any:
         if name == "AWS::NoValue":
             return _NO_VALUE
         if name in self.values:
@@ -90,6 +97,7 @@ class Resolver:
 
 
 def _arguments_of(function: str, node: Any) -> Iterator[Any]:
+    """Yields the argument of each use of an intrinsic function in a part of a template."""
     if isinstance(node, dict):
         if function in node:
             yield node[function]
@@ -99,8 +107,8 @@ def _arguments_of(function: str, node: Any) -> Iterator[Any]:
             yield from _arguments_of(function, item)
 
 
-def needs(definition: Json) -> set[str]:
-    """The names that a resource refers to or depends on, parameters among them."""
+def dependencies_of(definition: Json) -> set[str]:
+    """Returns the names of the resources and parameters that a resource refers to or depends on."""
     properties, declared = definition.get("Properties", {}), definition.get("DependsOn", [])
     names = {declared} if isinstance(declared, str) else set(declared)
     names.update(_arguments_of("Ref", properties))
@@ -110,8 +118,9 @@ def needs(definition: Json) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 
-def in_order(resources: Mapping[str, Json]) -> list[str]:
-    graph = {name: sorted(needs(definition) & set(resources)) for name, definition in resources.items()}
+def in_dependency_order(resources: Mapping[str, Json]) -> list[str]:
+    """Sorts logical ids so that each resource comes after those that it depends on."""
+    graph = {name: sorted(dependencies_of(definition) & set(resources)) for name, definition in resources.items()}
     try:
         return list(graphlib.TopologicalSorter(graph).static_order())
     except graphlib.CycleError as error:

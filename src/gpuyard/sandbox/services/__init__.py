@@ -1,1 +1,1 @@
-"""The parts of AWS that moto lacks. A public method answers the operation of the same name."""
+"""Emulations of the parts of AWS that moto lacks. A method named after an API operation handles that operation."""

@@ -1,4 +1,4 @@
-"""Auto Scaling: the checks that moto lacks, scaling activities, and the reasons why a launch fails."""
+"""Emulates what moto's Auto Scaling lacks: request validation, scaling activities and launch failures."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, cast
 from moto.autoscaling import models
 from moto.kms.models import kms_backends
 
+from gpuyard.sandbox.context import Json, SandboxContext
 from gpuyard.sandbox.protocol import PASS_TO_MOTO, ServiceError, page
 from gpuyard.sandbox.services.ec2 import Ec2
 from gpuyard.sandbox.services.scaling_group import LaunchFailure, ScalingGroup
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World
 
-_MOST_ACTIVITIES = 100
+_MAX_ACTIVITIES = 100
 _KEY_FAILURE = LaunchFailure(
     "Cancelled",
     "Instance became unhealthy while waiting for instance to be in InService state. Termination Reason: "
@@ -29,12 +29,14 @@ def _invalid(message: str) -> ServiceError:
 
 
 class AutoScaling:
-    def __init__(self, world: World, ec2: Ec2) -> None:
-        self._world, self._ec2 = world, ec2
-        # moto makes each group by this name, and has no other way to extend one.
+    """Handles the Auto Scaling operations that moto gets wrong, and keeps each group at its desired capacity."""
+
+    def __init__(self, context: SandboxContext, ec2: Ec2) -> None:
+        self._context, self._ec2 = context, ec2
+        # moto creates every group through this name, and offers no other way to extend the class.
         group_class: Any = ScalingGroup
-        cast("Any", models).FakeAutoScalingGroup = functools.partial(group_class, world, self._launch_failure)
-        world.repeat(0.4, self._reconcile)
+        cast("Any", models).FakeAutoScalingGroup = functools.partial(group_class, context, self._launch_failure)
+        context.repeat(0.4, self._reconcile)
 
     def _groups(self, region: str) -> dict[str, ScalingGroup]:
         return cast("dict[str, ScalingGroup]", models.autoscaling_backends[ACCOUNT][region].autoscaling_groups)
@@ -46,12 +48,13 @@ class AutoScaling:
         return group
 
     def _reconcile(self) -> None:
-        with self._world.moto_lock:
+        with self._context.moto_lock:
             for region in list(models.autoscaling_backends[ACCOUNT]):
                 for group in self._groups(region).values():
                     group.reconcile()
 
     def _launch_failure(self, group: ScalingGroup) -> LaunchFailure | None:
+        """Returns why the group cannot launch an instance now, or None if it can."""
         if (template := group.ec2_launch_template) and template.id not in group.ec2_backend.launch_templates:
             message = f"The specified launch template, with template ID {template.id}, does not exist."
             return LaunchFailure("Failed", f"{message} Launching EC2 instance failed.")
@@ -62,7 +65,7 @@ class AutoScaling:
             problem = f"is not active, but {state}" if state else "does not exist"
             message = f"The Capacity Reservation {reservation} {problem}. Launching EC2 instance failed."
             return LaunchFailure("Failed", message)
-        if (self._world.folder / "no-capacity").exists():
+        if (self._context.folder / "no-capacity").exists():
             return LaunchFailure(
                 "Failed",
                 f"We currently do not have sufficient {group.instance_type} capacity in the Availability Zone you "
@@ -71,7 +74,7 @@ class AutoScaling:
         return None if all(_may_use_key(group, key) for key in self._volume_keys(group)) else _KEY_FAILURE
 
     def _volume_keys(self, group: ScalingGroup) -> Iterator[str]:
-        """The customer's keys that a new instance's volumes are encrypted with."""
+        """Yields the customer managed KMS keys that a new instance's volumes are encrypted with."""
         volumes = [each["Ebs"] for each in group.template_data.get("BlockDeviceMappings", []) if "Ebs" in each]
         for volume in volumes or [{}]:
             encrypted = str(volume.get("Encrypted")).lower() == "true" or group.ec2_backend.ebs_encryption_by_default
@@ -92,12 +95,12 @@ class AutoScaling:
 
     def update_auto_scaling_group(self, region: str, request: Json) -> object:
         group = self._group(region, request)
-        least, most = request.get("MinSize", group.min_size or 0), request.get("MaxSize", group.max_size or 0)
-        if least > most:
-            raise _invalid(f"Max bound, {most}, must be greater than or equal to min bound, {least}")
-        if not least <= (desired := request.get("DesiredCapacity", least)) <= most:
+        min_size, max_size = request.get("MinSize", group.min_size or 0), request.get("MaxSize", group.max_size or 0)
+        if min_size > max_size:
+            raise _invalid(f"Max bound, {max_size}, must be greater than or equal to min bound, {min_size}")
+        if not min_size <= (desired := request.get("DesiredCapacity", min_size)) <= max_size:
             raise _invalid(
-                f"Desired capacity:{desired} must be between the specified min size:{least} and max size:{most}"
+                f"Desired capacity:{desired} must be between the specified min size:{min_size} and max size:{max_size}"
             )
         return PASS_TO_MOTO
 
@@ -114,7 +117,7 @@ class AutoScaling:
         return PASS_TO_MOTO
 
     def terminate_instance_in_auto_scaling_group(self, region: str, request: Json) -> Json:
-        with self._world.moto_lock:
+        with self._context.moto_lock:
             for group in self._groups(region).values():
                 if found := [each for each in group.instance_states if each.instance_id == request["InstanceId"]]:
                     desired = (group.desired_capacity or 0) - request["ShouldDecrementDesiredCapacity"]
@@ -127,26 +130,26 @@ class AutoScaling:
         raise _invalid(f"Instance Id not found - No managed instance found for instance ID: {request['InstanceId']}")
 
     def delete_auto_scaling_group(self, region: str, request: Json) -> object:
-        with self._world.moto_lock:
+        with self._context.moto_lock:
             group = self._group(region, request)
             if group.instance_states and not request.get("ForceDelete"):
                 raise ServiceError(
                     "ResourceInUse",
                     "You cannot delete an AutoScalingGroup while there are instances still in the group.",
                 )
-            # Neither protection from scale-in nor a suspension keeps an instance from this.
+            # A forced deletion terminates instances despite scale-in protection and suspended processes.
             group.desired_capacity = 0
             group.terminate(group.instance_states)
         return PASS_TO_MOTO
 
     def describe_scaling_activities(self, region: str, request: Json) -> Json:
-        with self._world.moto_lock:
+        with self._context.moto_lock:
             named = "AutoScalingGroupName" in request
             groups = [self._group(region, request)] if named else self._groups(region).values()
             activities = sorted((each for group in groups for each in group.activities), key=lambda a: a["StartTime"])
         wanted = request.get("ActivityIds")
         latest_first = [each for each in reversed(activities) if not wanted or each["ActivityId"] in wanted]
-        return page("Activities", latest_first, request.get("MaxRecords", _MOST_ACTIVITIES), request.get("NextToken"))
+        return page("Activities", latest_first, request.get("MaxRecords", _MAX_ACTIVITIES), request.get("NextToken"))
 
 
 def _may_use_key(group: ScalingGroup, key_id: str) -> bool:

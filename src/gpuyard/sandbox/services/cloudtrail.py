@@ -1,10 +1,12 @@
-"""CloudTrail with no events. The CDK CLI searches it for the cause of a failed deploy."""
+"""Emulates CloudTrail, which the CDK CLI searches for the cause of a failed deploy."""
 
 from __future__ import annotations
 
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 
 
 class CloudTrail:
+    """An event history that is always empty."""
+
     def lookup_events(self, region: str, request: Json) -> Json:
         return {"Events": []}

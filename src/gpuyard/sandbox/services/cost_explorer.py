@@ -1,11 +1,13 @@
-"""Cost Explorer in an account that has never been billed."""
+"""Emulates Cost Explorer."""
 
 from __future__ import annotations
 
-from gpuyard.sandbox.world import Json
+from gpuyard.sandbox.context import Json
 
 
 class CostExplorer:
+    """An account that has never been billed, and that remembers the status of its cost allocation tags."""
+
     def __init__(self) -> None:
         self._statuses: dict[str, str] = {}
 

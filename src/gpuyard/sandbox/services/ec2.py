@@ -1,29 +1,31 @@
-"""Placement groups, topology, Capacity Reservations, the default EBS key, and what keeps a network from deletion."""
+"""Emulates what moto's EC2 lacks."""
 
 from __future__ import annotations
 
 import math
 
+from gpuyard.sandbox.context import Json, SandboxContext, new_id
 from gpuyard.sandbox.protocol import PASS_TO_MOTO, ServiceError
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World, new_id
 
-_MOST_TOPOLOGY_IDS = 100
+_MAX_TOPOLOGY_IDS = 100
 
 
 class Ec2:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    """Handles placement groups, topology, Capacity Reservations, the default EBS key and dependency violations."""
+
+    def __init__(self, context: SandboxContext) -> None:
+        self._context = context
         self._groups: dict[tuple[str, str], Json] = {}
         self._reservations: dict[tuple[str, str], Json] = {}
-        # The customer's key that is each region's default for EBS, if any.
+        # Each region's default KMS key for EBS, if it is a customer managed key.
         self.default_ebs_keys: dict[str, str] = {}
 
     def get_ebs_default_kms_key_id(self, region: str, request: Json) -> Json:
         return {"KmsKeyId": self.default_ebs_keys.get(region, "alias/aws/ebs")}
 
     def modify_ebs_default_kms_key_id(self, region: str, request: Json) -> Json:
-        key = self._world.client("kms", region).describe_key(KeyId=request["KmsKeyId"])["KeyMetadata"]
+        key = self._context.client("kms", region).describe_key(KeyId=request["KmsKeyId"])["KeyMetadata"]
         self.default_ebs_keys[region] = key["Arn"]
         return self.get_ebs_default_kms_key_id(region, request)
 
@@ -32,7 +34,7 @@ class Ec2:
         return self.get_ebs_default_kms_key_id(region, request)
 
     def _endpoints(self, region: str) -> list[Json]:
-        endpoints = self._world.client("ec2", region).describe_vpc_endpoints()["VpcEndpoints"]
+        endpoints = self._context.client("ec2", region).describe_vpc_endpoints()["VpcEndpoints"]
         return [each for each in endpoints if each["State"].lower() != "deleted"]
 
     def delete_subnet(self, region: str, request: Json) -> object:
@@ -47,9 +49,9 @@ class Ec2:
         return PASS_TO_MOTO
 
     def delete_vpc(self, region: str, request: Json) -> object:
-        """moto looks for subnets and route tables itself."""
+        """Rejects the deletion of a VPC with endpoints or security groups. moto checks subnets and route tables."""
         inside = [{"Name": "vpc-id", "Values": [request["VpcId"]]}]
-        groups = self._world.client("ec2", region).describe_security_groups(Filters=inside)["SecurityGroups"]
+        groups = self._context.client("ec2", region).describe_security_groups(Filters=inside)["SecurityGroups"]
         has_endpoint = any(each["VpcId"] == request["VpcId"] for each in self._endpoints(region))
         if has_endpoint or any(group["GroupName"] != "default" for group in groups):
             raise _has_dependencies("vpc", request["VpcId"])
@@ -69,15 +71,15 @@ class Ec2:
         self._groups.pop((region, request["GroupName"]), None)
 
     def describe_instance_topology(self, region: str, request: Json) -> Json:
-        """Each instance is under one of three switches, by its id's last digit."""
-        if len(ids := request.get("InstanceIds", [])) > _MOST_TOPOLOGY_IDS:
-            raise ServiceError("InvalidParameterValue", f"At most {_MOST_TOPOLOGY_IDS} instance ids can be given")
+        """Places each instance under one of three network nodes, chosen by the last digit of its id."""
+        if len(ids := request.get("InstanceIds", [])) > _MAX_TOPOLOGY_IDS:
+            raise ServiceError("InvalidParameterValue", f"At most {_MAX_TOPOLOGY_IDS} instance ids can be given")
         paths = {each: ["nn-top", "nn-middle", f"nn-{int(each[-1], 16) % 3}"] for each in ids}
         return {"Instances": [{"InstanceId": each, "NetworkNodes": path} for each, path in paths.items()]}
 
     def create_capacity_reservation(self, region: str, request: Json) -> Json:
-        """With both a start and an end, it stands for a Capacity Block."""
-        zones = self._world.client("ec2", region).describe_availability_zones()["AvailabilityZones"]
+        """Creates a Capacity Reservation. One with both a start and an end date stands for a Capacity Block."""
+        zones = self._context.client("ec2", region).describe_availability_zones()["AvailabilityZones"]
         given = request.get("AvailabilityZone") or request.get("AvailabilityZoneId")
         zone = next((each for each in zones if given in (each["ZoneName"], each["ZoneId"])), None)
         if zone is None:
@@ -90,7 +92,7 @@ class Ec2:
             "AvailabilityZone": zone["ZoneName"],
             "AvailabilityZoneId": zone["ZoneId"],
             **{k: request.get(k) for k in ("InstanceType", "EndDate")},
-            "StartDate": request.get("StartDate", self._world.clock.now()),
+            "StartDate": request.get("StartDate", self._context.clock.now()),
         }
         self._reservations[region, reservation["CapacityReservationId"]] = reservation
         return {"CapacityReservation": self._with_state(reservation)}
@@ -113,13 +115,14 @@ class Ec2:
         return {"Return": True}
 
     def reservation_state(self, region: str, identifier: str) -> str | None:
+        """Returns a reservation's state, or None if it does not exist. This is not an API operation."""
         reservation = self._reservations.get((region, identifier))
         return self._with_state(reservation)["State"] if reservation else None
 
     def _with_state(self, reservation: Json) -> Json:
         if reservation.get("State") == "cancelled":
             return reservation
-        now, end = self._world.clock.now(), reservation["EndDate"] or math.inf
+        now, end = self._context.clock.now(), reservation["EndDate"] or math.inf
         return reservation | {
             "State": "scheduled" if now < reservation["StartDate"] else "active" if now < end else "expired"
         }

@@ -1,4 +1,4 @@
-"""FSx's data repository tasks: imports and exports, which run one at a time on each file system."""
+"""Emulates FSx's data repository tasks: imports and exports, which run one at a time on each file system."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpuyard.sandbox.context import Json, SandboxContext, new_id
 from gpuyard.sandbox.protocol import ServiceError
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World, new_id
 
 IMPORT = "IMPORT_METADATA_FROM_REPOSITORY"
 EXPORT = "EXPORT_TO_REPOSITORY"
 _UNFINISHED = ("PENDING", "EXECUTING", "CANCELING")
-# An import spends this share of its duration before it is listed, if FSx starts it itself, and as much again PENDING.
+# An import that FSx starts by itself is not listed for this fraction of its duration. Every import is then PENDING for
+# the same fraction.
 _SHARE_BEFORE_START = 0.2
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How many files a task processed, and why it failed as a whole, if it did."""
+    """How many files a task processed, and the error if the entire task failed."""
 
     succeeded: int = 0
     failed: int = 0
@@ -28,6 +29,8 @@ class Outcome:
 
 @dataclass
 class Task:
+    """A data repository task. `description` is what DescribeDataRepositoryTasks returns for it."""
+
     description: Json
     association_ids: list[str]
     request_token: str | None = None
@@ -38,14 +41,18 @@ class Task:
 
 
 class Tasks:
-    """The caller serialises all calls. Tasks and links are stamped by the system clock."""
+    """The data repository tasks of all file systems.
 
-    def __init__(self, world: World, run: Callable[[Task], Outcome]) -> None:
-        self._world, self._run = world, run
-        self._import_seconds = world.settings.durations.lustre_import / world.clock.pace
+    The class is not thread-safe, so the caller holds a lock. The timestamps of tasks and associations are on the system
+    clock.
+    """
+
+    def __init__(self, context: SandboxContext, run: Callable[[Task], Outcome]) -> None:
+        self._context, self._run = context, run
+        self._import_seconds = context.settings.durations.lustre_import / context.clock.pace
         self.by_id: dict[str, Task] = {}
-        # The links whose first import is not listed yet.
-        self._new_links: list[Json] = []
+        # The new associations whose first import task is not listed yet.
+        self._awaiting_import: list[Json] = []
 
     def unfinished(self, file_system_id: str) -> list[Task]:
         return [
@@ -66,11 +73,13 @@ class Tasks:
         self.by_id[identifier] = Task(description, association_ids, request.get("ClientRequestToken"))
         return self.by_id[identifier]
 
-    def import_new_link(self, link: Json) -> None:
-        self._new_links.append(link)
+    def schedule_first_import(self, association: Json) -> None:
+        self._awaiting_import.append(association)
 
-    def forget_link(self, association_id: str) -> None:
-        self._new_links = [link for link in self._new_links if link["AssociationId"] != association_id]
+    def cancel_first_import(self, association_id: str) -> None:
+        self._awaiting_import = [
+            association for association in self._awaiting_import if association["AssociationId"] != association_id
+        ]
 
     def cancel(self, task: Task) -> None:
         if task.lifecycle not in _UNFINISHED:
@@ -78,17 +87,20 @@ class Tasks:
         task.description["Lifecycle"] = "CANCELING"
 
     def advance(self) -> None:
+        """Lists the first imports that are due, and moves each file system's oldest unfinished task forward."""
         now = time.time()
         listed_after = self._import_seconds * _SHARE_BEFORE_START
-        for link in [link for link in self._new_links if now >= link["CreationTime"] + listed_after]:
-            self.forget_link(link["AssociationId"])
+        for association in [
+            association for association in self._awaiting_import if now >= association["CreationTime"] + listed_after
+        ]:
+            self.cancel_first_import(association["AssociationId"])
             request = {
                 "Type": IMPORT,
-                "FileSystemId": link["FileSystemId"],
-                "Paths": [link["DataRepositoryPath"]],
+                "FileSystemId": association["FileSystemId"],
+                "Paths": [association["DataRepositoryPath"]],
                 "Report": {"Enabled": False},
             }
-            self.add(link["ResourceARN"].split(":")[3], request, [link["AssociationId"]])
+            self.add(association["ResourceARN"].split(":")[3], request, [association["AssociationId"]])
         for task in self.by_id.values():
             if task.lifecycle == "CANCELING":
                 task.description.update(Lifecycle="CANCELED", EndTime=now)
@@ -103,9 +115,9 @@ class Tasks:
         if task.lifecycle == "PENDING" or now < described["StartTime"] + duration * (1 - 2 * _SHARE_BEFORE_START):
             return
         fault = "import" if importing else "export-task"
-        if self._world.is_held(fault):
+        if self._context.is_held(fault):
             return
-        injected = self._world.injected_failure(fault)
+        injected = self._context.injected_failure(fault)
         outcome = Outcome(error=injected) if injected else self._run(task)
         total = outcome.succeeded + outcome.failed
         described["EndTime"] = now

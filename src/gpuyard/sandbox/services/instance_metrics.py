@@ -1,7 +1,7 @@
-"""The metrics that EC2 itself reports for an instance: CPUUtilization, NetworkIn and NetworkOut.
+"""Emulates the metrics that EC2 itself reports for an instance: CPUUtilization, NetworkIn and NetworkOut.
 
-The load of each node is sampled all the time. It is written to moto's CloudWatch only when a request names the
-instance, because moto reads all of its data points for each query.
+Each node's load is sampled continuously. It is written to moto's CloudWatch only when a request names the instance,
+because moto reads all of its data points for each query.
 """
 
 from __future__ import annotations
@@ -20,16 +20,16 @@ from moto.cloudwatch.models import cloudwatch_backends
 from moto.ec2.models import ec2_backends
 
 from gpuyard.hardware.catalog import catalog
+from gpuyard.sandbox.context import SandboxContext
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import World
 
 _INSTANCE_ID = re.compile(rb"i-[0-9a-f]{17}")
 _BASIC_MONITORING_MINUTES = 5
 _LOAD_OF_A_JOB = 95
-# What a node uses at a load of 100%, and what its system and its agent use when it is idle.
+# Each pair is a node's usage at a load of 100%, and the usage of its system and its agent when it is idle.
 _BUSY_CORES, _IDLE_CORES = 2.0, 0.02
 _BUSY_BYTES_PER_SECOND, _IDLE_BYTES_PER_SECOND = 50e6, 2e3
-# For an instance type that is not in gpuyard's catalog.
+# This applies to an instance type that is not in gpuyard's catalog.
 _DEFAULT_VCPUS = 4
 
 
@@ -41,23 +41,25 @@ class _Usage:
 
 
 class InstanceMetrics:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    """Records each node's usage, and publishes it to CloudWatch on request."""
+
+    def __init__(self, context: SandboxContext) -> None:
+        self._context = context
         # For each instance, the moments at which its usage changed, with the usage from then on.
         self._changes: dict[str, list[tuple[float, _Usage]]] = defaultdict(lambda: [(0.0, _Usage())])
         # For each instance, the first minute that is not in CloudWatch yet.
         self._next_minute: dict[str, int] = {}
-        world.repeat(0.4, self._sample)
+        context.repeat(0.4, self._sample)
 
     def _sample(self) -> None:
-        for controls in (self._world.folder / "nodes").glob("*/sandbox"):
+        for controls in (self._context.folder / "nodes").glob("*/sandbox"):
             changes, usage = self._changes[controls.parent.name], _usage(controls)
             if usage != changes[-1][1]:
-                changes.append((self._world.clock.now(), usage))
+                changes.append((self._context.clock.now(), usage))
 
     def publish(self, region: str, request_body: bytes) -> None:
         """Publishes every complete period of the instances that a request to CloudWatch names."""
-        with self._world.moto_lock:
+        with self._context.moto_lock:
             if named := {each.decode() for each in _INSTANCE_ID.findall(request_body)}:
                 for instance in ec2_backends[ACCOUNT][region].all_instances():
                     if instance.id in named and instance.state == "running":
@@ -71,7 +73,7 @@ class InstanceMetrics:
         hardware = catalog().types.get(instance.instance_type)
         vcpus = hardware.vcpus if hardware else _DEFAULT_VCPUS
         first = self._next_minute.get(instance.id) or math.floor(self._launched_at(instance) / 60)
-        end = self._next_minute[instance.id] = max(first, int(self._world.clock.now() // 60 // period * period))
+        end = self._next_minute[instance.id] = max(first, int(self._context.clock.now() // 60 // period * period))
         points = []
         for minute in range(first, end):
             usage = self._mean_usage(instance.id, minute * 60, minute * 60 + 60)
@@ -91,8 +93,8 @@ class InstanceMetrics:
         cloudwatch_backends[ACCOUNT][region].put_metric_data("AWS/EC2", points)
 
     def _launched_at(self, instance: Any) -> float:
-        """moto notes it by the real clock."""
-        clock, real = self._world.clock, instance.launch_time.replace(tzinfo=UTC).timestamp()
+        """Returns the instance's launch time on the sandbox's clock. moto records it on the system clock."""
+        clock, real = self._context.clock, instance.launch_time.replace(tzinfo=UTC).timestamp()
         return float(clock.origin + (real - clock.origin) * clock.pace)
 
     def _mean_usage(self, instance_id: str, start: float, end: float) -> _Usage:

@@ -1,4 +1,4 @@
-"""Lambda's API for the functions that stacks have made: reading one's configuration, and deleting one."""
+"""Emulates Lambda's API for the functions that stacks have created."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PATH = re.compile(r"/2015-03-31/functions/(?P<name>[^/]+)(?P<configuration>/con
 
 
 def serve_lambda(functions: dict[str, Function], region: str, request: Request) -> Response:
-    """`functions` is keyed by ARN."""
+    """Handles a request to read a function's configuration, or to delete a function. `functions` is keyed by ARN."""
     match = _PATH.fullmatch(request.path)
     if match is None or request.method not in ("GET", "DELETE"):
         return _error(400, "NotEmulated", f"The sandbox does not emulate {request.method} {request.path}")
@@ -32,8 +32,8 @@ def serve_lambda(functions: dict[str, Function], region: str, request: Request) 
         "State": "Active",
         "LastUpdateStatus": "Successful",
     }
-    answer = configuration if match["configuration"] else {"Configuration": configuration}
-    return Response(json.dumps(answer), content_type="application/json")
+    result = configuration if match["configuration"] else {"Configuration": configuration}
+    return Response(json.dumps(result), content_type="application/json")
 
 
 def _error(status: int, code: str, message: str) -> Response:

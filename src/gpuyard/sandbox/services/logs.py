@@ -1,18 +1,20 @@
-"""FilterLogEvents by a prefix of the streams' names, which moto passes over."""
+"""Emulates the logStreamNamePrefix parameter of FilterLogEvents, which moto ignores."""
 
 from __future__ import annotations
 
-from gpuyard.sandbox.world import Json, World
+from gpuyard.sandbox.context import Json, SandboxContext
 
 PREFIX = "logStreamNamePrefix"
 
 
 class Logs:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    """Gets the events from moto, and filters them by the names of their log streams."""
+
+    def __init__(self, context: SandboxContext) -> None:
+        self._context = context
 
     def filter_log_events(self, region: str, request: Json) -> Json:
         prefix = request.pop(PREFIX)
-        answer = self._world.client("logs", region).filter_log_events(**request)
-        events = [event for event in answer["events"] if event["logStreamName"].startswith(prefix)]
-        return {"events": events, **({"nextToken": answer["nextToken"]} if answer.get("nextToken") else {})}
+        response = self._context.client("logs", region).filter_log_events(**request)
+        events = [event for event in response["events"] if event["logStreamName"].startswith(prefix)]
+        return {"events": events, **({"nextToken": response["nextToken"]} if response.get("nextToken") else {})}

@@ -1,10 +1,10 @@
-"""Service Quotas for GPU instances. They start high, and a request sets any value at once, lower ones too."""
+"""Emulates Service Quotas for GPU instances, Lustre and SageMaker."""
 
 from __future__ import annotations
 
 from gpuyard.hardware.catalog import catalog
+from gpuyard.sandbox.context import Json
 from gpuyard.sandbox.protocol import ServiceError
-from gpuyard.sandbox.world import Json
 
 _EC2 = {
     "L-417A185B": "Running On-Demand P instances",
@@ -14,7 +14,7 @@ _EC2 = {
 }
 _USES = ("training job", "spot training job", "training warm pool")
 _TRAINING = [f"ml.{name} for {use} usage" for name in catalog().types for use in _USES]
-# By service and code: the name, and the value at first. The codes of SageMaker's are made up.
+# Each quota's name and initial value, by service and quota code. SageMaker's codes are invented.
 _QUOTAS = {
     **{("ec2", code): (name, 12_288) for code, name in _EC2.items()},
     ("fsx", "L-8F1B9C74"): ("Lustre Persistent_2 storage capacity", 100_800),
@@ -26,10 +26,12 @@ _QUOTAS = {
     ("sagemaker", "L-ALLSPOTJOBS"): ("Number of instances across all spot training jobs", 64),
     **{("sagemaker", f"L-{index:08X}"): (name, 64) for index, name in enumerate(_TRAINING)},
 }
-_PAGE = 100
+_PAGE_SIZE = 100
 
 
 class ServiceQuotas:
+    """The account's quotas. They start high, and a request for any value, even a lower one, is approved at once."""
+
     def __init__(self) -> None:
         self._values: dict[tuple[str, str], float] = {}
 
@@ -45,6 +47,7 @@ class ServiceQuotas:
         }
 
     def value_by_name(self, region: str, name: str) -> float:
+        """Returns the value of the quota with this name, or 0. This is not an API operation."""
         return next((self._quota(region, *key)["Value"] for key, known in _QUOTAS.items() if known[0] == name), 0.0)
 
     def get_service_quota(self, region: str, request: Json) -> Json:
@@ -52,8 +55,8 @@ class ServiceQuotas:
 
     def list_service_quotas(self, region: str, request: Json) -> Json:
         quotas = [self._quota(region, *key) for key in _QUOTAS if key[0] == request["ServiceCode"]]
-        end = int(request.get("NextToken", 0)) + _PAGE
-        return {"Quotas": quotas[end - _PAGE : end], **({"NextToken": str(end)} if end < len(quotas) else {})}
+        end = int(request.get("NextToken", 0)) + _PAGE_SIZE
+        return {"Quotas": quotas[end - _PAGE_SIZE : end], **({"NextToken": str(end)} if end < len(quotas) else {})}
 
     def request_service_quota_increase(self, region: str, request: Json) -> Json:
         self.get_service_quota(region, request)

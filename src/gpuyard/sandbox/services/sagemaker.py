@@ -1,4 +1,4 @@
-"""SageMaker training jobs. Each host is a local process with SageMaker's folder layout, and no image is pulled."""
+"""Emulates SageMaker training jobs. Each host is a local process with SageMaker's folder layout and no image."""
 
 from __future__ import annotations
 
@@ -7,30 +7,34 @@ import threading
 import traceback
 from dataclasses import dataclass, field
 
+from gpuyard.sandbox.context import Json, SandboxContext, print_notice
 from gpuyard.sandbox.protocol import ServiceError
 from gpuyard.sandbox.services.quotas import ServiceQuotas
 from gpuyard.sandbox.services.training_host import TrainingHost
 from gpuyard.sandbox.settings import ACCOUNT
-from gpuyard.sandbox.world import Json, World, note
 
-# In real seconds.
-_STOP_GRACE, _LOOK_EVERY = 120, 0.5
-_SPOT_SHARE = 0.4
+# Both are in real seconds, whatever the sandbox's pace.
+_STOP_GRACE_SECONDS, _POLL_SECONDS = 120, 0.5
+_SPOT_BILLED_FRACTION = 0.4
 
 
 @dataclass
 class _Job:
+    """A training job. `stop_status` is set once it is asked to stop, and is the secondary status that it ends with."""
+
     region: str
     request: Json
     described: Json
-    stop_as: str | None = None
+    stop_status: str | None = None
     warm_until: float | None = None
     hosts: list[TrainingHost] = field(default_factory=list)
 
 
 class SageMaker:
-    def __init__(self, world: World, quotas: ServiceQuotas) -> None:
-        self._world, self._quotas = world, quotas
+    """Handles SageMaker's operations on training jobs, and runs each job in a background thread."""
+
+    def __init__(self, context: SandboxContext, quotas: ServiceQuotas) -> None:
+        self._context, self._quotas = context, quotas
         self._jobs: dict[tuple[str, str], _Job] = {}
 
     def create_training_job(self, region: str, request: Json) -> Json:
@@ -40,16 +44,21 @@ class SageMaker:
             raise ServiceError("ResourceInUse", "Training job names must be unique within an AWS account and region")
         if is_spot and resources.get("KeepAlivePeriodInSeconds"):
             raise ServiceError("ValidationException", "Spot training jobs cannot retain a warm pool")
-        quota = f"{resources['InstanceType']} for {'spot ' * is_spot}training job usage"
+        kind = "spot training job" if is_spot else "training job"
+        quota = f"{resources['InstanceType']} for {kind} usage"
         if resources["InstanceCount"] > (limit := self._quotas.value_by_name(region, quota)):
             raise ServiceError(
                 "ResourceLimitExceeded", f"The account-level service limit '{quota}' is {limit:g} Instances"
             )
         arn = f"arn:aws:sagemaker:{region}:{ACCOUNT}:training-job/{name.lower()}"
-        described = {"TrainingJobArn": arn, "TrainingJobStatus": "InProgress", "CreationTime": self._world.clock.now()}
+        described = {
+            "TrainingJobArn": arn,
+            "TrainingJobStatus": "InProgress",
+            "CreationTime": self._context.clock.now(),
+        }
         job = self._jobs[region, name] = _Job(region, request, described)
         self._enter(job, "Starting")
-        threading.Thread(target=self._live, args=[job], daemon=True).start()
+        threading.Thread(target=self._run_to_end, args=[job], daemon=True).start()
         return {"TrainingJobArn": arn}
 
     def _find(self, region: str, name: str) -> _Job:
@@ -61,7 +70,7 @@ class SageMaker:
         job = self._find(region, request["TrainingJobName"])
         described = {key: value for key, value in job.request.items() if key != "Tags"} | job.described
         if job.warm_until is not None:
-            now = self._world.clock.now()
+            now = self._context.clock.now()
             kept = round(min(now, job.warm_until) - described["TrainingEndTime"])
             status = "Available" if now < job.warm_until else "Terminated"
             described["WarmPoolStatus"] = {"Status": status, "ResourceRetainedBillableTimeInSeconds": kept}
@@ -80,34 +89,36 @@ class SageMaker:
 
     def update_training_job(self, region: str, request: Json) -> Json:
         job = self._find(region, request["TrainingJobName"])
-        if job.warm_until is None or job.warm_until <= self._world.clock.now():
+        if job.warm_until is None or job.warm_until <= self._context.clock.now():
             raise ServiceError("ValidationException", "The training job has no warm pool that is available")
         kept_until = job.described["TrainingEndTime"] + request["ResourceConfig"]["KeepAlivePeriodInSeconds"]
-        job.warm_until = max(kept_until, self._world.clock.now())
+        job.warm_until = max(kept_until, self._context.clock.now())
         return {"TrainingJobArn": job.described["TrainingJobArn"]}
 
     def stop(self) -> None:
+        """Kills the hosts of all jobs when the sandbox stops. This is not an API operation."""
         for host in (host for job in self._jobs.values() for host in job.hosts):
             host.kill()
 
     def _enter(self, job: _Job, step: str, **more: object) -> None:
-        transition = {"Status": step, "StartTime": self._world.clock.now(), "StatusMessage": step}
+        """Sets the job's secondary status, and any other fields of its description."""
+        transition = {"Status": step, "StartTime": self._context.clock.now(), "StatusMessage": step}
         transitions = [*job.described.get("SecondaryStatusTransitions", []), transition]
         job.described = job.described | {"SecondaryStatus": step, "SecondaryStatusTransitions": transitions, **more}
 
     def _stop(self, job: _Job, step: str) -> None:
-        if job.stop_as is None:
+        if job.stop_status is None:
             self._enter(job, "Stopping", TrainingJobStatus="Stopping")
-            job.stop_as = step
+            job.stop_status = step
 
-    def _live(self, job: _Job) -> None:
+    def _run_to_end(self, job: _Job) -> None:
         failure = None
         try:
             failure = self._run(job)
         except Exception as error:
-            if self._world.stopping.is_set():
+            if self._context.stopping.is_set():
                 return
-            note(traceback.format_exc())
+            print_notice(traceback.format_exc())
             failure = f"ClientError: {error}"
         for host in job.hosts:
             host.kill()
@@ -117,41 +128,48 @@ class SageMaker:
         self._end(job, failure)
 
     def _run(self, job: _Job) -> str | None:
-        world, count = self._world, job.request["ResourceConfig"]["InstanceCount"]
-        while count > world.settings.max_nodes or (world.folder / "no-capacity").exists():
-            if job.stop_as or world.stopping.wait(_LOOK_EVERY):
+        """Waits for capacity, and runs the job's hosts until they exit or must stop. Returns the failure, if any."""
+        context, count = self._context, job.request["ResourceConfig"]["InstanceCount"]
+        while count > context.settings.max_nodes or (context.folder / "no-capacity").exists():
+            if job.stop_status or context.stopping.wait(_POLL_SECONDS):
                 return None
-        self._enter(job, "Downloading", TrainingStartTime=world.clock.now())
-        job.hosts = [TrainingHost(world, job.region, job.request, index) for index in range(count)]
+        self._enter(job, "Downloading", TrainingStartTime=context.clock.now())
+        job.hosts = [TrainingHost(context, job.region, job.request, index) for index in range(count)]
         for host in job.hosts:
             host.start()
-        if job.stop_as is None:
+        if job.stop_status is None:
             self._enter(job, "Training")
         deadline = job.described["TrainingStartTime"] + job.request["StoppingCondition"]["MaxRuntimeInSeconds"]
-        grace_left = float(_STOP_GRACE)
+        grace_left = float(_STOP_GRACE_SECONDS)
         while (
-            any(host.status is None for host in job.hosts) and grace_left > 0 and not world.stopping.wait(_LOOK_EVERY)
+            any(host.status is None for host in job.hosts)
+            and grace_left > 0
+            and not context.stopping.wait(_POLL_SECONDS)
         ):
-            if world.clock.now() >= deadline:
+            if context.clock.now() >= deadline:
                 self._stop(job, "MaxRuntimeExceeded")
             for host in job.hosts:
                 host.sync()
-                if job.stop_as and grace_left == _STOP_GRACE:
+                if job.stop_status and grace_left == _STOP_GRACE_SECONDS:
                     host.signal()
-            grace_left -= _LOOK_EVERY * bool(job.stop_as)
-            if job.stop_as is None and any(host.status for host in job.hosts):
+            if job.stop_status:
+                grace_left -= _POLL_SECONDS
+            if job.stop_status is None and any(host.status for host in job.hosts):
                 break
         failed = [host for host in job.hosts if host.status]
         return min(failed, key=lambda host: host.failed_at).failure if failed else None
 
     def _end(self, job: _Job, failure: str | None) -> None:
-        now, times = self._world.clock.now(), {}
+        now, times = self._context.clock.now(), {}
         if started := job.described.get("TrainingStartTime"):
-            seconds, share = round(now - started), _SPOT_SHARE if job.request.get("EnableManagedSpotTraining") else 1
+            seconds, share = (
+                round(now - started),
+                _SPOT_BILLED_FRACTION if job.request.get("EnableManagedSpotTraining") else 1,
+            )
             times = {"TrainingTimeInSeconds": seconds, "BillableTimeInSeconds": round(seconds * share)}
-        status = "Stopped" if job.stop_as else "Failed" if failure else "Completed"
+        status = "Stopped" if job.stop_status else "Failed" if failure else "Completed"
         reason = {"FailureReason": failure} if status == "Failed" else {}
-        self._enter(job, job.stop_as or status, TrainingEndTime=now, **times, **reason)
+        self._enter(job, job.stop_status or status, TrainingEndTime=now, **times, **reason)
         if started and (keep := job.request["ResourceConfig"].get("KeepAlivePeriodInSeconds")):
             job.warm_until = now + keep
         job.described = job.described | {"TrainingJobStatus": status}

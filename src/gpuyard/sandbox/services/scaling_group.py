@@ -1,4 +1,4 @@
-"""moto's Auto Scaling group, changed so that launches can fail or be suspended, and leave a record."""
+"""Extends moto's Auto Scaling group, so that launches can fail or be suspended, and are recorded as activities."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from moto.autoscaling import models
 
-from gpuyard.sandbox.world import Json, World, new_id
+from gpuyard.sandbox.context import Json, SandboxContext, new_id
 from gpuyard.util.clock import iso_time
 
 _SECONDS_BETWEEN_RECORDED_FAILURES = 60
@@ -17,19 +17,26 @@ _SECONDS_BETWEEN_RECORDED_FAILURES = 60
 
 @dataclass(frozen=True)
 class LaunchFailure:
-    # `Failed` if EC2 refuses the launch, and `Cancelled` if the instance ends before it is in service.
+    """The status code and the message of a scaling activity that failed."""
+
+    # The status is `Failed` if EC2 rejects the launch, and `Cancelled` if the instance is terminated before it is in
+    # service.
     status: str
     message: str
 
 
 class ScalingGroup(models.FakeAutoScalingGroup):
-    """Its methods run under the world's `moto_lock`, and so cannot call the sandbox's API."""
+    """An Auto Scaling group. Its methods run under `moto_lock`, so they cannot call the sandbox's API."""
 
     def __init__(
-        self, world: World, launch_failure: Callable[[ScalingGroup], LaunchFailure | None], *args: Any, **kwargs: Any
+        self,
+        context: SandboxContext,
+        launch_failure: Callable[[ScalingGroup], LaunchFailure | None],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        self._world, self._launch_failure = world, launch_failure
-        # The oldest comes first.
+        self._context, self._launch_failure = context, launch_failure
+        # The group's scaling activities, oldest first.
         self.activities: list[Json] = []
         self._suspension_reasons: dict[str, str] = {}
         self._failing_since: float | None = None
@@ -42,7 +49,7 @@ class ScalingGroup(models.FakeAutoScalingGroup):
 
     @suspended_processes.setter
     def suspended_processes(self, processes: list[str]) -> None:
-        by_user = f"User suspended at {iso_time(self._world.clock.now())}"
+        by_user = f"User suspended at {iso_time(self._context.clock.now())}"
         self._suspension_reasons = {name: self._suspension_reasons.get(name, by_user) for name in processes}
 
     @property
@@ -53,9 +60,9 @@ class ScalingGroup(models.FakeAutoScalingGroup):
     def update(self, *args: Any, **kwargs: Any) -> None:
         if kwargs["desired_capacity"] is None:
             # moto would compare new bounds with the number of instances, and not with the desired capacity.
-            least = self.min_size if kwargs["min_size"] is None else kwargs["min_size"]
-            most = self.max_size if kwargs["max_size"] is None else kwargs["max_size"]
-            kwargs["desired_capacity"] = min(max(self.desired_capacity or 0, least or 0), most or 0)
+            min_size = self.min_size if kwargs["min_size"] is None else kwargs["min_size"]
+            max_size = self.max_size if kwargs["max_size"] is None else kwargs["max_size"]
+            kwargs["desired_capacity"] = min(max(self.desired_capacity or 0, min_size or 0), max_size or 0)
         # moto forgets the policy in an update that does not repeat it.
         policy = self.mixed_instances_policy
         super().update(*args, **kwargs)
@@ -98,7 +105,8 @@ class ScalingGroup(models.FakeAutoScalingGroup):
                 self.record(f"Launching a new EC2 instance: {each.instance_id}")
 
     def _fail(self, failure: LaunchFailure) -> None:
-        now = self._world.clock.now()
+        """Records a failed launch, and suspends the Launch process once launches have failed for long enough."""
+        now = self._context.clock.now()
         recorded_at, recorded = self._last_failure
         if (
             self._failing_since is None
@@ -109,12 +117,13 @@ class ScalingGroup(models.FakeAutoScalingGroup):
             instance = f": {new_id('i')}" if failure.status == "Cancelled" else ""
             self.record(f"Launching a new EC2 instance{instance}.  Status Reason: {failure.message}", failure)
         self._failing_since = self._failing_since or now
-        if now - self._failing_since >= self._world.settings.durations.suspension:
+        if now - self._failing_since >= self._context.settings.durations.suspension:
             self._suspension_reasons["Launch"] = f"Administrative suspension at {iso_time(now)}"
             self._failing_since = None
 
     def record(self, description: str, failure: LaunchFailure | None = None) -> None:
-        now = self._world.clock.now()
+        """Adds a scaling activity."""
+        now = self._context.clock.now()
         self.activities.append(
             {
                 "ActivityId": str(uuid.uuid4()),

@@ -1,20 +1,24 @@
-"""Shows what would have been sent by email."""
+"""Emulates publishing to SNS."""
 
 from __future__ import annotations
 
 import json
 import uuid
 
-from gpuyard.sandbox.world import Json, World, note
+from gpuyard.sandbox.context import Json, SandboxContext, print_notice
 
 
 class Sns:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    """Prints each message that would have been sent by email, and appends it to alerts.jsonl."""
+
+    def __init__(self, context: SandboxContext) -> None:
+        self._context = context
 
     def publish(self, region: str, request: Json) -> Json:
-        self._world.client("sns", region).get_topic_attributes(TopicArn=request["TopicArn"])
-        with (self._world.folder / "alerts.jsonl").open("a", encoding="utf-8") as file:
+        self._context.client("sns", region).get_topic_attributes(TopicArn=request["TopicArn"])
+        with (self._context.folder / "alerts.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(request) + "\n")
-        note(f"alert to {request['TopicArn'].rpartition(':')[2]}\n    " + request["Message"].replace("\n", "\n    "))
+        print_notice(
+            f"alert to {request['TopicArn'].rpartition(':')[2]}\n    " + request["Message"].replace("\n", "\n    ")
+        )
         return {"MessageId": str(uuid.uuid4())}

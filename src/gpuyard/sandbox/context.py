@@ -1,4 +1,4 @@
-"""What the sandbox's parts share."""
+"""The settings, clock, clients and helpers that all parts of the sandbox's server share."""
 
 from __future__ import annotations
 
@@ -23,16 +23,20 @@ Json = dict[str, Any]
 
 
 def new_id(prefix: str) -> str:
+    """Returns a random id in AWS's format, such as `fs-0123456789abcdef0`."""
     return f"{prefix}-{secrets.token_hex(9)[:17]}"
 
 
-def note(message: str) -> None:
+def print_notice(message: str) -> None:
+    """Prints a message from the sandbox to the user's terminal."""
     print(f"sandbox: {message}", file=sys.stderr, flush=True)
 
 
 @dataclass
-class World:
-    # What the sandbox signs its own calls with.
+class SandboxContext:
+    """The shared state of one running sandbox."""
+
+    # The sandbox signs its own calls with this key, so that the server can tell them from a user's.
     ACCESS_KEY: ClassVar[str] = "sandbox"
 
     settings: Settings
@@ -40,10 +44,10 @@ class World:
     port: int
     clock: Clock
     stopping: threading.Event = field(default_factory=threading.Event)
-    # moto's backends are not safe for threads, and DynamoDB's conditional writes must be atomic.
+    # moto's backends are not thread-safe, and DynamoDB's conditional writes must be atomic.
     moto_lock: threading.Lock = field(default_factory=threading.Lock)
     _clients: dict[tuple[str, str], Any] = field(default_factory=dict)
-    _session: Any = field(default_factory=lambda: boto3.Session(World.ACCESS_KEY, "testing"))
+    _session: Any = field(default_factory=lambda: boto3.Session(SandboxContext.ACCESS_KEY, "testing"))
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -51,6 +55,7 @@ class World:
         return f"http://127.0.0.1:{self.port}"
 
     def client(self, service: str, region: str) -> Any:
+        """Returns a cached boto3 client that calls this sandbox."""
         with self._lock:
             if (service, region) not in self._clients:
                 self._clients[service, region] = self._session.client(
@@ -62,17 +67,20 @@ class World:
             return self._clients[service, region]
 
     def call(self, service: str, region: str, operation: str, arguments: Mapping[str, Any]) -> Any:
-        """Calls the API with a template's properties, whose numbers may be text. botocore refuses unknown ones."""
+        """Calls an operation with a template's properties, after converting them to the types that it expects.
+
+        A template may give a number as a string. botocore rejects any property that the operation does not have.
+        """
         client = self.client(service, region)
         shape = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[operation]).input_shape
         return getattr(client, operation)(**_coerce(arguments, shape))
 
     def is_held(self, name: str) -> bool:
-        """Whether the user holds up an operation, with the file hold/NAME."""
+        """Whether the user has paused an operation by creating the file hold/NAME."""
         return (self.folder / "hold" / name).exists()
 
     def injected_failure(self, name: str) -> str | None:
-        """The message with which the user makes an operation fail, in the file fail/NAME."""
+        """Returns the error message that the user has injected with the file fail/NAME, or None."""
         try:
             return (self.folder / "fail" / name).read_text(errors="replace").strip() or f"Injected by fail/{name}"
         except FileNotFoundError:
@@ -83,17 +91,20 @@ class World:
             time.sleep(0.05)
 
     def guest_environment(self, region: str, role: str) -> dict[str, str]:
+        """Returns the environment for the process of a Lambda function, a node or a SageMaker host."""
         environment = sandbox_environment(self.port, region, self.clock)
         return environment | self.settings.guest_environment | {ROLE_VARIABLE: role}
 
     def repeat(self, seconds: float, step: Callable[[], object]) -> threading.Thread:
+        """Runs `step` in a background thread at this interval, in real seconds, until the sandbox stops."""
+
         def loop() -> None:
             while not self.stopping.wait(seconds):
                 try:
                     step()
                 except Exception:
                     if not self.stopping.is_set():
-                        note(traceback.format_exc())
+                        print_notice(traceback.format_exc())
 
         thread = threading.Thread(target=loop, daemon=True)
         thread.start()
@@ -101,6 +112,7 @@ class World:
 
 
 def _coerce(value: Any, shape: Any) -> Any:
+    """Converts a value to the types of a botocore shape."""
     match shape.type_name:
         case "structure":
             known = shape.members

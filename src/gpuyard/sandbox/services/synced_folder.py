@@ -1,4 +1,4 @@
-"""Keeps a local folder and a folder in S3 alike, as a data repository association does."""
+"""Synchronizes a local folder with a folder in S3, as a data repository association does."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-_LONGEST_KEY = 1024
+_MAX_KEY_BYTES = 1024
 
 
 @dataclass
-class LinkedFolder:
+class SyncedFolder:
+    """A local folder and the folder in S3 that it is exported to and imported from."""
+
     s3: Any
     folder: Path
     bucket: str
     prefix: str
-    # Each file's size and time, and each object's ETag, when the two were last alike.
+    # Each file's size and modification time, and each object's ETag, when the two were last in sync.
     _files: dict[str, tuple[int, int]] = field(default_factory=dict)
     _objects: dict[str, str] = field(default_factory=dict)
     _failed: dict[str, tuple[int, int]] = field(default_factory=dict)
     # How many files have been exported.
     exported: int = 0
-    # The objects that were there before the link. They cause no event, so only an import task brings them.
+    # The objects that existed before the association. They cause no event, so only an import task imports them.
     _older_objects: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -40,7 +42,10 @@ class LinkedFolder:
         return found
 
     def export(self, events: Collection[str], *, retry_failed: bool = False) -> dict[str, str]:
-        """Returns the error code of each file that failed. Like FSx, it tries a change only once by itself."""
+        """Exports the changes of these event types, and returns the error code of each file that failed.
+
+        Like FSx's automatic export, it tries each change only once, unless `retry_failed` is set.
+        """
         local, failures = self._local(), {}
         for name, stamp in local.items():
             wanted = ("CHANGED" if name in self._files else "NEW") in events and self._files.get(name) != stamp
@@ -58,7 +63,7 @@ class LinkedFolder:
         return failures
 
     def _upload(self, name: str) -> str | None:
-        if len((self.prefix + name).encode()) > _LONGEST_KEY:
+        if len((self.prefix + name).encode()) > _MAX_KEY_BYTES:
             return "PathSizeTooLong"
         try:
             body = (self.folder / name).read_bytes()
@@ -80,7 +85,7 @@ class LinkedFolder:
         self._files[name], self._objects[name] = _stamp(file), etag
 
     def import_listing(self, paths: Collection[str] = ()) -> tuple[int, int]:
-        """Imports what is under these S3 URLs, or everything. Returns how many objects succeeded and failed."""
+        """Imports the objects under these S3 URLs, or all objects. Returns how many succeeded and failed."""
         succeeded = failed = 0
         for name, etag in self._listing().items():
             wanted = not paths or f"s3://{self.bucket}/{self.prefix}{name}".startswith(tuple(paths))
@@ -95,6 +100,7 @@ class LinkedFolder:
         return succeeded, failed
 
     def import_changes(self, events: Collection[str]) -> None:
+        """Imports the changes of these event types, as automatic import does."""
         listed = self._listing()
         for name, etag in listed.items():
             known = self._objects.get(name) or self._older_objects.get(name)
