@@ -26,7 +26,7 @@ def using(bucket, use):
     return {"storage": {"lustre": LUSTRE, "datasets": {"c4": dataset}}}
 
 
-def link(aws, edits):
+def association_check(aws, edits):
     (check,) = checks(aws, "lustre link", **edits)
     return check
 
@@ -52,7 +52,7 @@ def notify(aws, name, *events, kind="QueueConfigurations"):
 )
 def test_another_notification_stops_automatic_import(empty, bucket, kind, event, use, result, advice):
     notify(empty, "indexer", event, kind=kind)
-    check = link(empty, using(bucket, use))
+    check = association_check(empty, using(bucket, use))
     assert (check.result, advice in (check.fix or ""), "indexer" in check.detail) == (result, True, bool(advice))
 
 
@@ -60,16 +60,16 @@ def test_another_notification_stops_automatic_import(empty, bucket, kind, event,
 @pytest.mark.parametrize(("stacks", "result"), [(ALL_STACKS, "passed"), (["base"], "passed"), ([], "warning")])
 def test_the_notification_of_the_clusters_own_file_system_is_no_fault(empty, bucket, use, stacks, result):
     notify(empty, "FSx", "s3:ObjectCreated:*", "s3:ObjectRemoved:*", kind="TopicConfigurations")
-    assert link(empty, deployed(empty, stacks, **using(bucket, use))).result == result
+    assert association_check(empty, deployed(empty, stacks, **using(bucket, use))).result == result
 
 
 @pytest.mark.parametrize(("stacks", "result"), [(ALL_STACKS, "warning"), (["base"], "failed")])
-def test_the_bucket_that_gpuyard_made_is_checked_too_and_blocks_only_a_new_link(empty, bucket, stacks, result):
+def test_the_bucket_that_gpuyard_made_is_checked_too_and_blocks_only_a_new_association(empty, bucket, stacks, result):
     notify(empty, "indexer", "s3:ObjectCreated:*")
-    assert link(empty, deployed(empty, stacks, own_bucket=bucket, storage__lustre=LUSTRE)).result == result
+    assert association_check(empty, deployed(empty, stacks, own_bucket=bucket, storage__lustre=LUSTRE)).result == result
 
 
-def test_without_lustre_no_link_is_checked(empty, bucket):
+def test_without_lustre_no_association_is_checked(empty, bucket):
     notify(empty, "indexer", "s3:ObjectCreated:*")
     found = checks(empty, None, storage__datasets={"c4": f"s3://{bucket}/c4"})
     assert [(check.name, check.result) for check in found if bucket in check.detail] == [
@@ -80,7 +80,7 @@ def test_without_lustre_no_link_is_checked(empty, bucket):
 
 def test_another_accounts_bucket_warns_with_the_statement_for_its_owner(empty):
     answer_with(empty.s3, "HeadBucket", {}, "403")
-    check = link(empty, using("corp-data", "dataset"))
+    check = association_check(empty, using("corp-data", "dataset"))
     assert (check.result, "in another account" in check.detail) == ("warning", True)
     assert "s3:PutObject" in advised(check)["Action"]
     assert f"{FSX_ROLE}fs-*" in advised(check)["Condition"]["ArnLike"]["aws:PrincipalArn"]
@@ -117,11 +117,11 @@ OUTSIDE_VPC = {"StringNotEquals": {"aws:SourceVpce": "vpce-1a2b3c4d"}}
 def test_a_bucket_policy_fails_only_if_it_is_certain_to_deny_fsx(empty, bucket, condition, more, use, result):
     policy = deny(bucket, condition, **more)
     answer_with(empty.s3, "GetBucketPolicy", policy)
-    check = link(empty, using(bucket, use))
+    check = association_check(empty, using(bucket, use))
     assert check.result == result
     if result != "passed":
         policy.update(deny(bucket, condition | advised(check), **more))
-        assert link(empty, using(bucket, use)).result == "passed"
+        assert association_check(empty, using(bucket, use)).result == "passed"
 
 
 def encrypt(aws, bucket, *statements, bucket_key=False, key=None):
@@ -145,11 +145,11 @@ def allow(principal, action="kms:*", **condition):
 @pytest.mark.parametrize("use", ["checkpoints", "dataset"])
 def test_a_key_that_fsx_may_not_use_fails_and_the_advised_statement_fixes_it(empty, bucket, use, bucket_key):
     key = encrypt(empty, bucket, bucket_key=bucket_key)
-    check = link(empty, using(bucket, use))
+    check = association_check(empty, using(bucket, use))
     assert (check.result, key in check.detail, "kms:Decrypt" in check.detail) == ("failed", True, True)
     assert advised(check)["Condition"]["ArnLike"] == {"aws:PrincipalArn": f"{FSX_ROLE}fs-*"}
     encrypt(empty, bucket, advised(check), bucket_key=bucket_key)
-    assert link(empty, using(bucket, use)).result == "passed"
+    assert association_check(empty, using(bucket, use)).result == "passed"
 
 
 @pytest.mark.parametrize(
@@ -166,13 +166,13 @@ def test_a_key_that_fsx_may_not_use_fails_and_the_advised_statement_fixes_it(emp
 )
 def test_a_key_policy_is_read_with_its_conditions(empty, bucket, statement, use, result):
     encrypt(empty, bucket, statement, bucket_key=True)
-    assert link(empty, using(bucket, use)).result == result
+    assert association_check(empty, using(bucket, use)).result == result
 
 
 @pytest.mark.parametrize(("stacks", "result"), [(ALL_STACKS, "warning"), (["base"], "failed")])
 def test_a_key_policy_that_names_one_file_system_does_not_survive_a_release(empty, bucket, stacks, result):
     encrypt(empty, bucket, allow(f"{FSX_ROLE}{FILE_SYSTEM}"))
-    check = link(empty, deployed(empty, stacks, **using(bucket, "checkpoints")))
+    check = association_check(empty, deployed(empty, stacks, **using(bucket, "checkpoints")))
     assert (check.result, "after a release" in check.detail) == (result, True)
 
 
@@ -180,7 +180,7 @@ def test_a_key_policy_that_names_one_file_system_does_not_survive_a_release(empt
 def test_a_dataset_that_is_added_is_judged_for_the_file_system_that_exists(empty, bucket, allowed, result):
     encrypt(empty, bucket, allow(f"{FSX_ROLE}{allowed}"))
     name = deployed(empty, ALL_STACKS, storage={"lustre": LUSTRE})["name"]
-    assert link(empty, using(bucket, "dataset") | {"name": name}).result == result
+    assert association_check(empty, using(bucket, "dataset") | {"name": name}).result == result
 
 
 @pytest.mark.parametrize(
@@ -193,20 +193,20 @@ def test_a_dataset_that_is_added_is_judged_for_the_file_system_that_exists(empty
 )
 def test_a_key_whose_policy_cannot_help(empty, bucket, key, result, words):
     encrypt(empty, bucket, key=key)
-    check = link(empty, using(bucket, "dataset"))
+    check = association_check(empty, using(bucket, "dataset"))
     assert (check.result, words in f"{check.detail} {check.fix}") == (result, True)
 
 
 def test_a_dataset_is_judged_by_the_key_of_its_files_and_not_by_the_buckets_default(empty, bucket):
     key = encrypt(empty, bucket)
     empty.s3.delete_bucket_encryption(Bucket=bucket)
-    check = link(empty, using(bucket, "dataset"))
+    check = association_check(empty, using(bucket, "dataset"))
     assert (check.result, key in check.detail) == ("failed", True)
     encrypt(empty, bucket)
     empty.s3.put_object(Bucket=bucket, Key="c4/part-0", Body=b"", ServerSideEncryption="AES256")
-    assert link(empty, using(bucket, "dataset")).result == "passed"
+    assert association_check(empty, using(bucket, "dataset")).result == "passed"
     answer_with(empty.s3, "HeadObject", "403")
-    assert link(empty, using(bucket, "dataset")).result == "failed"
+    assert association_check(empty, using(bucket, "dataset")).result == "failed"
 
 
 def test_the_key_of_another_accounts_files_needs_a_grant(empty, bucket):

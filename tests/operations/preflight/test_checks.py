@@ -11,7 +11,7 @@ def quota(value, name="Running On-Demand P instances"):
     return {"Quota": {"QuotaName": name, "Value": value}}
 
 
-def test_a_sound_account_passes_everything(empty):
+def test_a_healthy_account_passes_everything(empty):
     tags = [{"TagKey": f"gpuyard:{key}", "Status": "Active"} for key in ("cluster", "pool")]
     answer_with(empty.client("ce"), "ListCostAllocationTags", {"CostAllocationTags": tags})
     assert [(check.name, check.result) for check in checks(empty, None)] == [

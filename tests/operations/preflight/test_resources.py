@@ -156,7 +156,7 @@ def test_a_reservation_that_two_pools_overfill_or_that_is_late_warns(aws, state,
 @pytest.mark.parametrize(
     ("differences", "result", "words"),
     [
-        ({"State": "scheduled", "TotalInstanceCount": 0}, "unknown", "does not tell the size"),
+        ({"State": "scheduled", "TotalInstanceCount": 0}, "unknown", "does not report the size"),
         ({"State": "active", "TotalInstanceCount": 2, "Interruptible": True}, "warning", "is interruptible"),
     ],
 )

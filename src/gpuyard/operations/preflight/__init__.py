@@ -1,1 +1,1 @@
-"""The checks of an AWS account before a deploy."""
+"""Preflight: the checks of an AWS account that run before a deploy."""

@@ -1,4 +1,4 @@
-"""Preflight's checks that FSx for Lustre can link a bucket: its owner, notifications, policy and encryption key."""
+"""Checks that a bucket's owner, notifications, policy and key let FSx create data repository associations with it."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from gpuyard.operations.preflight.resource_policy import Request, Statement, app
 from gpuyard.operations.preflight.result import Check
 from gpuyard.util.wording import listing
 
-_NAME = "lustre link"
+# This name appears in the JSON report, so it cannot change.
+_CHECK_NAME = "lustre link"
 _FSX_NOTIFICATION = "FSx"
 _FSX_EVENTS = ("s3:ObjectCreated:", "s3:ObjectRemoved:")
 _NOTIFICATION_KINDS = ("TopicConfigurations", "QueueConfigurations", "LambdaFunctionConfigurations")
-# FSx's role has the file system's id in its name, and `up` after a release makes a file system with a new id. So
-# policies are read for an id that none of them can name.
+# The name of FSx's role contains the file system's id, and `gpuyard up` after a release creates a file system with a
+# new id. So policies are evaluated for an id that none of them can name.
 _FUTURE_FILE_SYSTEM = "fs-0f1e2d3c4b5a69788"
 # FSx reaches S3 from outside the user's VPC, over TLS, in a role session that is called FSx.
 _FSX_CONTEXT = {"aws:SourceVpc": None, "aws:SourceVpce": None, "aws:SecureTransport": "true"}
@@ -49,7 +50,7 @@ class Folder:
     # The dataset's name, or None for a folder that the cluster also writes to.
     dataset: str | None
     auto_import: bool
-    # Whether this deploy adds or changes it.
+    # Whether this deploy adds or changes the folder.
     is_new: bool
     # The key of a dataset's first file, if one was listed.
     sample: str | None = None
@@ -67,35 +68,43 @@ class _Encryption:
 
 
 @dataclass(frozen=True)
-class LinkedBucket:
-    """A bucket with the folders that Lustre links in it. A problem fails only a deploy that creates such a link."""
+class AssociatedBucket:
+    """A bucket, with the folders in it that have data repository associations.
+
+    A problem fails the deploy only if the deploy creates one of these associations.
+    """
 
     aws: Aws
     account: str
     name: str
     region: str
     folders: list[Folder]
-    linked_before: bool
+    associated_before: bool
     # The id of the cluster's file system, or None if this deploy creates it.
     file_system: str | None
 
     def checks(self, *, listable: bool) -> list[Check]:
-        if listable and (foreign := self._run(self._owner)):
-            # Only a bucket's own account can read its settings, but a file still shows its key.
+        """Checks the bucket. `listable` says whether the caller may list it, which the check of its owner needs."""
+        if listable and (other_account := self._run(self._check_owner)):
+            # Only the account that owns a bucket can read its settings, but an object still shows its KMS key.
             sampled = replace(self, folders=[folder for folder in self.folders if folder.sample])
-            return foreign + self._run(sampled._encryption)
-        found = [each for step in (self._notifications, self._policy, self._encryption) for each in self._run(step)]
-        return found or [Check(_NAME, "passed", f"no notification, policy or key of {self.name} stands in FSx's way")]
+            return other_account + self._run(sampled._check_encryption)
+        found = [
+            each
+            for step in (self._check_notifications, self._check_policy, self._check_encryption)
+            for each in self._run(step)
+        ]
+        return found or [Check(_CHECK_NAME, "passed", f"no notification, policy or key of {self.name} blocks FSx")]
 
     def _run(self, step: Callable[[], Iterator[Check]]) -> list[Check]:
-        """A setting that cannot be read hides neither the bucket's other settings nor the other buckets."""
+        """Runs one check, and reports an AWS error as `unknown`, so that the remaining checks still run."""
         try:
             return list(step())
         except (BotoCoreError, ClientError) as error:
             if isinstance(error, ClientError) and is_denial(error):
-                detail = f"you may not call {error.operation_name} for {self.name}"
-                return [Check(_NAME, "unknown", detail, "Ask for that permission.")]
-            return [Check(_NAME, "unknown", f"{self.name}: {describe_problem(error)}")]
+                detail = f"you lack permission to call {error.operation_name} for {self.name}"
+                return [Check(_CHECK_NAME, "unknown", detail, "Ask for that permission.")]
+            return [Check(_CHECK_NAME, "unknown", f"{self.name}: {describe_problem(error)}")]
 
     @property
     def _arn(self) -> str:
@@ -111,14 +120,15 @@ class LinkedBucket:
 
     @property
     def _deploying_role(self) -> str:
-        """CloudFormation creates the link with this role, whose own access to the bucket FSx validates."""
+        """The ARN of the role with which CloudFormation creates an association. FSx validates its access too."""
         return self._role(f"cdk-hnb659fds-cfn-exec-role-{self.account}-{self.aws.region}")
 
     @property
     def _both_roles(self) -> dict[str, list[str]]:
         return {"aws:PrincipalArn": [self._fsx_role("fs-*"), self._deploying_role]}
 
-    def _owner(self) -> Iterator[Check]:
+    def _check_owner(self) -> Iterator[Check]:
+        """Warns if the bucket belongs to another account."""
         try:
             self.aws.s3.head_bucket(Bucket=self.name, ExpectedBucketOwner=self.account)
         except ClientError as error:
@@ -132,17 +142,17 @@ class LinkedBucket:
                 "Condition": {"ArnLike": self._both_roles},
             }
             yield Check(
-                _NAME,
+                _CHECK_NAME,
                 "warning",
-                f"{self.name} is in another account, so its settings cannot be checked; FSx asks for s3:PutObject even "
-                "to link a dataset, and may refuse a bucket that you can only read",
+                f"{self.name} is in another account, so its settings cannot be checked; FSx requires s3:PutObject even "
+                "for a dataset's data repository association, and may refuse a bucket that you can only read",
                 "Copy the data to a bucket of this account, or have the owner add this statement to its policy: "
                 f"{json.dumps(statement)}",
             )
 
-    def _notifications(self) -> Iterator[Check]:
-        """Automatic import adds a notification for the whole bucket, and S3 refuses two for the same events."""
-        if not (watched := [folder for folder in self.folders if folder.auto_import]):
+    def _check_notifications(self) -> Iterator[Check]:
+        """Checks for a notification that S3 would not allow beside the bucket-wide one that automatic import adds."""
+        if not (auto_imported := [folder for folder in self.folders if folder.auto_import]):
             return
         configuration: Mapping[str, Any] = self.aws.s3.get_bucket_notification_configuration(Bucket=self.name)
         overlapping = [
@@ -151,28 +161,30 @@ class LinkedBucket:
             for each in configuration.get(kind, [])
             if any(event.startswith(_FSX_EVENTS) for event in each["Events"])
         ]
-        datasets = [folder.dataset for folder in watched]
+        datasets = [folder.dataset for folder in auto_imported]
         if None in datasets:
             instead = "use another bucket for checkpoints"
         else:
             instead = f"set `auto_import: false` for {listing(datasets, 'and')}"
         if others := [name for name in overlapping if name != _FSX_NOTIFICATION]:
             yield Check(
-                _NAME,
+                _CHECK_NAME,
                 "failed",
                 f"{self.name} already sends events for created or removed objects ({listing(others, 'and')}), "
                 "so FSx cannot add the notification that automatic import needs",
                 f"Delete that notification and send its events through EventBridge, or {instead}.",
-            ).blocking_only_if(any(folder.is_new for folder in watched))
-        elif overlapping and not self.linked_before:
+            ).blocking_only_if(any(folder.is_new for folder in auto_imported))
+        elif overlapping and not self.associated_before:
             yield Check(
-                _NAME,
+                _CHECK_NAME,
                 "warning",
                 f"{self.name} has the FSx notification of another file system, which this one may be unable to share",
-                f"If the link becomes MISCONFIGURED, {instead}. Do not delete a notification that is in use.",
+                f"If the data repository association becomes MISCONFIGURED, {instead}. "
+                "Do not delete a notification that is in use.",
             )
 
-    def _policy(self) -> Iterator[Check]:
+    def _check_policy(self) -> Iterator[Check]:
+        """Checks each Deny statement of the bucket policy."""
         try:
             statements = statements_of(self.aws.s3.get_bucket_policy(Bucket=self.name)["Policy"])
         except ClientError as error:
@@ -182,10 +194,11 @@ class LinkedBucket:
         exemption = json.dumps({"ArnNotLike": self._both_roles})
         fix = f"Exempt the roles of FSx and CloudFormation, by adding to that statement's Condition: {exemption}"
         for number, statement in enumerate(statements, 1):
-            if statement["Effect"] == "Deny" and (check := self._denial(statement, number, fix)):
+            if statement["Effect"] == "Deny" and (check := self._check_deny_statement(statement, number, fix)):
                 yield check
 
-    def _denial(self, statement: Statement, number: int, fix: str) -> Check | None:
+    def _check_deny_statement(self, statement: Statement, number: int, fix: str) -> Check | None:
+        """Reports a statement that denies, or may deny, what FSx or CloudFormation needs. Returns None otherwise."""
         what = f"statement {statement.get('Sid') or number} of the policy of {self.name}"
         keys = [key for tests in statement.get("Condition", {}).values() for key in tests]
         network_keys = [key for key in keys if key.lower().startswith(_NETWORK_KEYS)]
@@ -195,13 +208,15 @@ class LinkedBucket:
             for folder in self.folders
             for request in self._fsx_requests(folder, _FUTURE_FILE_SYSTEM)
         ]
-        whole_folders = (replace(folder, sample=None) for folder in self.folders)
+        entire_folders = (replace(folder, sample=None) for folder in self.folders)
         if True in answers and not any(
             applies(statement, request)
-            for folder in whole_folders
+            for folder in entire_folders
             for request in self._fsx_requests(folder, _FUTURE_FILE_SYSTEM)
         ):
-            return Check(_NAME, "warning", f"{what} denies FSx some of a dataset's files, which no job could read", fix)
+            return Check(
+                _CHECK_NAME, "warning", f"{what} denies FSx some of a dataset's files, which no job could read", fix
+            )
         if True in answers:
             blocks = any(
                 applies(statement, request)
@@ -210,25 +225,32 @@ class LinkedBucket:
                 for request in self._fsx_requests(folder, self.file_system or _FUTURE_FILE_SYSTEM)
             )
             detail = f"{what} denies a new FSx file system{reason}"
-            return Check(_NAME, "failed", detail, fix).blocking_only_if(blocks)
-        # Other conditions that cannot be judged, as on the organization or the TLS version, are usual and harmless.
+            return Check(_CHECK_NAME, "failed", detail, fix).blocking_only_if(blocks)
+        # Other conditions that cannot be evaluated, such as those on the organization or the TLS version, are common
+        # and harmless.
         if network_keys and None in answers:
-            return Check(_NAME, "warning", f"{what} may deny FSx{reason}", fix)
-        if self._demands_encryption_header(statement):
+            return Check(_CHECK_NAME, "warning", f"{what} may deny FSx{reason}", fix)
+        if self._requires_encryption_header(statement):
             detail = f"{what} denies an upload that names no encryption, and FSx leaves that to the bucket's default"
-            return Check(_NAME, "warning", f"{detail}, so checkpoints may not be exported", fix)
+            return Check(_CHECK_NAME, "warning", f"{detail}, so checkpoints may not be exported", fix)
         validations = (
             Request(self._deploying_role, action, self._resource(action, folder), _FSX_CONTEXT)
             for folder in self.folders
             for action in ("s3:ListBucket", "s3:GetObject", "s3:PutObject")
         )
         if actions := sorted({request.action for request in validations if applies(statement, request)}):
-            detail = f"{what} denies CloudFormation {listing(actions, 'and')}, which FSx asks of whoever creates a link"
-            return Check(_NAME, "warning", detail, fix)
+            detail = (
+                f"{what} denies CloudFormation {listing(actions, 'and')}, "
+                "which FSx requires of the caller that creates a data repository association"
+            )
+            return Check(_CHECK_NAME, "warning", detail, fix)
         return None
 
-    def _demands_encryption_header(self, statement: Statement) -> bool:
-        """This is worth only a warning, because FSx does not document the headers that it sends."""
+    def _requires_encryption_header(self, statement: Statement) -> bool:
+        """Whether the statement denies an upload that has no encryption header.
+
+        That is only a warning, because FSx does not document which headers it sends.
+        """
         return any(
             applies(statement, replace(request, context={**request.context, **_NO_ENCRYPTION_HEADERS}))
             for folder in self.folders
@@ -237,6 +259,7 @@ class LinkedBucket:
         )
 
     def _fsx_requests(self, folder: Folder, file_system: str) -> list[Request]:
+        """Lists the S3 requests that the role of this file system makes for a folder."""
         actions = ["s3:ListBucket", "s3:GetObject"]
         if folder.dataset is None:
             actions.append("s3:PutObject")
@@ -249,7 +272,8 @@ class LinkedBucket:
         file = folder.sample or f"{folder.key_prefix}any-file"
         return f"{self._arn}/{file}" if action.endswith("Object") else self._arn
 
-    def _encryption(self) -> Iterator[Check]:
+    def _check_encryption(self) -> Iterator[Check]:
+        """Checks each KMS key that encrypts one of the folders."""
         by_key: dict[_Encryption, list[Folder]] = {}
         for folder in self.folders:
             by_key.setdefault(self._encryption_of(folder), []).append(folder)
@@ -257,11 +281,11 @@ class LinkedBucket:
             if encryption.key is None:
                 continue
             key = Key(self.aws, encryption.key, self.region)
-            if check := replace(self, folders=folders)._key(key, has_bucket_key=encryption.has_bucket_key):
+            if check := replace(self, folders=folders)._check_key(key, has_bucket_key=encryption.has_bucket_key):
                 yield check
 
     def _encryption_of(self, folder: Folder) -> _Encryption:
-        """A file keeps the key that it was written with, so the bucket's default counts only where none is read."""
+        """Returns the sample object's encryption, which stays as written, or else the bucket's default."""
         if folder.sample is None:
             return self._default_encryption
         try:
@@ -284,11 +308,12 @@ class LinkedBucket:
                 return _Encryption(default.get("KMSMasterKeyID") or "alias/aws/s3", rule.get("BucketKeyEnabled", False))
         return _Encryption(None, has_bucket_key=False)
 
-    def _key(self, key: Key, *, has_bucket_key: bool) -> Check | None:
+    def _check_key(self, key: Key, *, has_bucket_key: bool) -> Check | None:
+        """Reports a key that FSx cannot, or may not be able to, use. Returns None otherwise."""
         what = f"the KMS key {key.name} of {self.name}"
         if key.is_outside(self.account):
             return Check(
-                _NAME,
+                _CHECK_NAME,
                 "warning",
                 f"{what} is in another account, so each new file system needs a grant, also after a release",
                 f"Use a key of this account, or run each time: aws kms create-grant --region {self.region} --key-id "
@@ -299,21 +324,25 @@ class LinkedBucket:
             arn, state = key.describe()
             if state == "AwsManaged":
                 detail = f"{what} is managed by AWS, and FSx documents only SSE-S3 and customer managed keys"
-                return Check(_NAME, "warning", detail, "If files cannot be read or exported, use one of those.")
-            if unusable := unusable_key(_NAME, what, state):
+                return Check(_CHECK_NAME, "warning", detail, "If files cannot be read or exported, use one of those.")
+            if unusable := unusable_key(_CHECK_NAME, what, state):
                 return unusable.blocking_only_if(any(folder.is_new for folder in self.folders))
             role = self._fsx_role(_FUTURE_FILE_SYSTEM)
-            lacking = [(folder, self._lacking(key, arn, role, folder, has_bucket_key)) for folder in self.folders]
+            lacking = [
+                (folder, self._missing_operations(key, folder, arn=arn, role=role, has_bucket_key=has_bucket_key))
+                for folder in self.folders
+            ]
         except ClientError as error:
             if not is_denial(error):
                 raise
-            return Check(_NAME, "unknown", f"you may not call {error.operation_name} for {what}", self._key_advice())
+            detail = f"you lack permission to call {error.operation_name} for {what}"
+            return Check(_CHECK_NAME, "unknown", detail, self._key_advice())
         if not (missing := sorted({operation for _, operations in lacking for operation in operations})):
             return None
-        # Nothing can be read without the first of these, or written without the second.
+        # Nothing can be read without Decrypt, or written without GenerateDataKey.
         blocked = [folder for folder, certain in lacking if certain.get("Decrypt") or certain.get("GenerateDataKey")]
         return Check(
-            _NAME,
+            _CHECK_NAME,
             "failed" if blocked else "warning",
             f"{what} {'does' if blocked else 'may'} not allow {listing(kms_actions(missing), 'and')} to the role of a "
             "new file system, which `up` also creates after a release",
@@ -321,15 +350,21 @@ class LinkedBucket:
         ).blocking_only_if(self.file_system is None or self._blocks_now(key, arn, blocked, has_bucket_key))
 
     def _blocks_now(self, key: Key, arn: str, folders: list[Folder], has_bucket_key: bool) -> bool:
-        """Whether the file system that exists could not read a folder that this deploy adds to it."""
+        """Whether the existing file system would be unable to read a folder that this deploy adds to it."""
         role = self._fsx_role(str(self.file_system))
         new = [folder for folder in folders if folder.is_new]
-        if not any(self._lacking(key, arn, role, folder, has_bucket_key).get("Decrypt") for folder in new):
+        if not any(
+            self._missing_operations(key, folder, arn=arn, role=role, has_bucket_key=has_bucket_key).get("Decrypt")
+            for folder in new
+        ):
             return False
         granted = key.granted(arn, role)
         return granted is not None and "Decrypt" not in granted
 
-    def _lacking(self, key: Key, arn: str, role: str, folder: Folder, has_bucket_key: bool) -> dict[str, bool]:
+    def _missing_operations(
+        self, key: Key, folder: Folder, *, arn: str, role: str, has_bucket_key: bool
+    ) -> dict[str, bool]:
+        """Returns the KMS operations that the folder needs and the role may lack, as `Key.not_allowed` does."""
         context = {
             "aws:userid": _FSX_USER_ID,
             "kms:CallerAccount": self.account,
@@ -340,6 +375,7 @@ class LinkedBucket:
         return key.not_allowed(arn, role, operations, context)
 
     def _key_advice(self) -> str:
+        """Returns the fix for a key that FSx cannot use, with the statement to add to its policy."""
         statement = {
             "Effect": "Allow",
             # A Principal cannot have a wildcard in a role's name, so the condition names the roles.

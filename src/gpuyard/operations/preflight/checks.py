@@ -1,4 +1,4 @@
-"""Asks the account what a template cannot know."""
+"""Runs the preflight checks, which ask the AWS account what cannot be known offline."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ from gpuyard.util.errors import InputError, OperationError
 from gpuyard.util.wording import listing
 
 _BOOTSTRAP_PARAMETER = "/cdk-bootstrap/hnb659fds/version"
-# What the templates of CDK's default synthesizer demand.
+# The templates of CDK's default synthesizer require this version.
 _BOOTSTRAP_VERSION = 6
-# If one of these APIs throttles, is not switched on or cannot be reached, the check is unknown and the deploy goes on.
+# If the API behind one of these checks throttles, is not enabled or cannot be reached, the result is `unknown` and the
+# deploy continues.
 _OPTIONAL_CHECKS = ("volume key", "sagemaker quota", "budget", "cost tags")
 
 
 def require_account(aws: Aws, profile: Profile) -> str:
+    """Returns the id of the caller's account. Raises InputError if the profile is for another account."""
     account = aws.sts.get_caller_identity()["Account"]
     if profile.account not in (None, account):
         raise InputError(
@@ -41,15 +43,20 @@ def _only_if(needed: bool, checks: Iterator[Check]) -> Iterator[Check]:
 
 @dataclass(frozen=True)
 class Preflight:
-    """The checks before a deploy. A problem with something that it does not create, change or start only warns."""
+    """The checks before a deploy.
+
+    A problem with something that the deploy does not create, change or start is only a warning.
+    """
 
     aws: Aws
     profile: Profile
     account: str
-    # A shortage fails these pools only: a deploy that starts no node needs no quota.
+    # These are the pools that the deploy starts. A shortage is a failure only for them, because a deploy that starts no
+    # node needs no quota.
     starting_pools: Collection[str]
 
     def run(self) -> list[Check]:
+        """Runs every step, and returns the results. A step that lacks a permission gives `unknown`."""
         aws, profile, account = self.aws, self.profile, self.account
         checks = [Check("account", "passed", f"{account} in {profile.region}")]
         try:
@@ -63,7 +70,7 @@ class Preflight:
                 checks += step()
             except (BotoCoreError, ClientError) as error:
                 if isinstance(error, ClientError) and is_denial(error):
-                    detail = f"you may not call {error.operation_name}"
+                    detail = f"you lack permission to call {error.operation_name}"
                     checks.append(Check(name, "unknown", detail, "Ask for that permission."))
                 elif name in _OPTIONAL_CHECKS:
                     checks.append(Check(name, "unknown", describe_problem(error)))
@@ -72,7 +79,7 @@ class Preflight:
         return checks
 
     def steps(self, scope: DeployScope) -> dict[str, Callable[[], Iterator[Check]]]:
-        """Each step by the name that is reported if it cannot be carried out."""
+        """Returns the steps, each under the name that is reported if it cannot be carried out."""
         aws, profile, account = self.aws, self.profile, self.account
         return {
             "bootstrap": self._bootstrap,
@@ -109,6 +116,7 @@ class Preflight:
             return None
 
     def _zone(self, scope: DeployScope) -> Iterator[Check]:
+        """Checks that the cluster's Availability Zone exists and offers each pool's instance type."""
         if not self.profile.has_network:
             return
         network, ec2 = self.profile.network, self.aws.ec2
@@ -144,10 +152,11 @@ class Preflight:
                 yield check.blocking_only_if(any(scope.needs_pool(pool) for pool in pools))
 
     def _images(self, scope: DeployScope) -> Iterator[Check]:
-        alike: dict[tuple[str, str | None, int], list[Pool]] = {}
+        """Checks the pools' images, once for each combination of image and root volume."""
+        pools_by_image: dict[tuple[str, str | None, int], list[Pool]] = {}
         for pool in self.profile.compute:
-            alike.setdefault((pool.ami, pool.root_device, pool.root_volume_gib), []).append(pool)
-        for pools in alike.values():
+            pools_by_image.setdefault((pool.ami, pool.root_device, pool.root_volume_gib), []).append(pool)
+        for pools in pools_by_image.values():
             # CloudFormation reads an image's SSM parameter again in every deploy, so every deploy depends on it.
             needing = [pool for pool in pools if pool.image.parameter or scope.needs_pool(pool)]
             yield self._image((needing or pools)[0]).blocking_only_if(bool(needing))
@@ -162,15 +171,15 @@ class Preflight:
             else []
         )
         if not images:
-            detail = f"{pool.ami} is no image that this account can use in {self.profile.region}"
+            detail = f"{pool.ami} is not an image that this account can use in {self.profile.region}"
             return Check("image", "failed", detail, f"Correct `ami` in the pool {pool.name}.")
         kind = (images[0].get("Architecture", "x86_64"), images[0].get("State", "available"))
         if kind != ("x86_64", "available"):
-            detail = f"{ami_id} is for {kind[0]} and {kind[1]}; the nodes need one that is for x86_64 and available"
+            detail = f"{ami_id} is for {kind[0]} and is {kind[1]}; the nodes need an available image for x86_64"
             return Check("image", "failed", detail, f"Correct `ami` in the pool {pool.name}.")
         root = images[0].get("RootDeviceName")
         if root != (pool.root_device or pool.image.usual_root_device):
-            detail = f"the root device of {ami_id} is {root}, so the volume's size and encryption would miss it"
+            detail = f"the root device of {ami_id} is {root}, so the pool's volume size and encryption would not apply"
             return Check("image", "failed", detail, f"Set `root_device: {root}` in the pool {pool.name}.")
         sizes = (
             m.get("Ebs", {}).get("VolumeSize", 0) for m in images[0]["BlockDeviceMappings"] if m["DeviceName"] == root
@@ -181,6 +190,7 @@ class Preflight:
         return Check("image", "passed", ami_id if ami_id == pool.ami else f"{pool.ami} is {ami_id}")
 
     def _quota(self) -> Iterator[Check]:
+        """Checks that EC2's vCPU quotas leave room for the pools."""
         for need in Quotas(self.aws).needs(self.profile):
             detail = f"{need.name}: {need.needed} vCPUs needed and {need.in_use} in use, of {need.limit}"
             if not need.shortfall:

@@ -1,4 +1,4 @@
-"""Preflight's check of the KMS key that encrypts the nodes' volumes, and what the check of a bucket's key shares."""
+"""Checks the KMS key that encrypts the nodes' volumes. The check of a bucket's key shares `Key` and its helpers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpuyard.operations.preflight.result import Check
 from gpuyard.operations.preflight.scope import DeployScope
 from gpuyard.util.wording import listing
 
-# What the guides of Auto Scaling and FSx both ask a key to allow, with their wildcards spelled out.
+# The guides of Auto Scaling and FSx both require a key to allow these operations. Their wildcards are expanded here.
 KEY_USE = (
     "Encrypt",
     "Decrypt",
@@ -33,18 +33,19 @@ _ESSENTIAL_FOR_VOLUMES = {"Decrypt", "GenerateDataKeyWithoutPlaintext", "CreateG
 
 @dataclass(frozen=True)
 class Key:
-    """A KMS key, by its ARN, its id or an alias, as it is named in `region`."""
+    """A KMS key. `name` is its ARN, its id or an alias in `region`."""
 
     aws: Aws
     name: str
     region: str
 
     def is_outside(self, account: str) -> bool:
+        """Whether the key belongs to another account than this one."""
         return self.name.startswith("arn:") and self.name.split(":")[4] != account
 
     def describe(self) -> tuple[str, str]:
         """Returns the key's ARN and its state, with the states `AwsManaged` and `Deleted` added to those of KMS."""
-        # Not asked of KMS, because DescribeKey creates an AWS managed key that does not exist yet.
+        # KMS is not called for this alias, because DescribeKey creates an AWS managed key that does not exist yet.
         if "alias/aws/" in self.name:
             return self.name, "AwsManaged"
         try:
@@ -58,14 +59,14 @@ class Key:
     def not_allowed(
         self, arn: str, role: str, operations: Sequence[str], context: Mapping[str, str]
     ) -> dict[str, bool]:
-        """The operations that the key's policy may not allow the role, each with whether that is certain."""
+        """Returns the operations that the key's policy may not allow the role, each with whether that is certain."""
         policy = self.aws.client("kms", self.region).get_key_policy(KeyId=arn, PolicyName="default")["Policy"]
         statements = statements_of(policy)
         answers = {each: allows(statements, Request(role, f"kms:{each}", arn, context)) for each in operations}
         return {operation: answer is False for operation, answer in answers.items() if not answer}
 
     def granted(self, arn: str, role: str) -> set[str] | None:
-        """The operations that grants allow the role, or None if the caller may not list them."""
+        """Returns the operations that grants allow the role, or None if the caller may not list the grants."""
         try:
             pages = self.aws.client("kms", self.region).get_paginator("list_grants").paginate(KeyId=arn)
             grants = pages.search("Grants[]")
@@ -77,6 +78,7 @@ class Key:
 
 
 def unusable_key(check: str, what: str, state: str) -> Check | None:
+    """Returns a failed check with the name `check` if a key in this state cannot be used, or else None."""
     if state in ("Enabled", "Updating", "AwsManaged"):
         return None
     return Check(check, "failed", f"{what} is in the state {state}", "Enable the key in KMS, or use another.")
@@ -87,25 +89,26 @@ def kms_actions(operations: Sequence[str]) -> list[str]:
 
 
 def volume_key(aws: Aws, account: str, scope: DeployScope) -> Iterator[Check]:
-    """Root volumes are encrypted with the account's default key. If Auto Scaling may not use it, no node launches."""
+    """Checks that Auto Scaling may use the account's default EBS key, without which no node can launch."""
     if not scope.profile.compute:
         return
-    # An image of the user's own may have an encrypted snapshot, whose key then takes the place of the default.
+    # A custom image may have an encrypted snapshot, whose key is then used instead of the default.
     starts_preset = any(pool.name in scope.starting_pools and pool.ami in PRESETS for pool in scope.profile.compute)
     key = Key(aws, aws.ec2.get_ebs_default_kms_key_id()["KmsKeyId"], scope.profile.region)
     role = (
         f"arn:{aws.ec2.meta.partition}:iam::{account}:role/aws-service-role/"
         "autoscaling.amazonaws.com/AWSServiceRoleForAutoScaling"
     )
-    check = _foreign_volume_key(key, role) if key.is_outside(account) else _own_volume_key(key, role, account)
+    cross_account = key.is_outside(account)
+    check = _cross_account_volume_key(key, role) if cross_account else _own_volume_key(key, role, account)
     if check and check.result == "failed" and not starts_preset:
         yield Check(check.name, "warning", f"{check.detail}; no node can launch with it", check.fix)
     elif check:
         yield check
 
 
-def _foreign_volume_key(key: Key, role: str) -> Check:
-    """The policy of another account's key cannot be read, and the role needs a grant in any case."""
+def _cross_account_volume_key(key: Key, role: str) -> Check:
+    """Checks only the grants of another account's key. Its policy cannot be read, and a grant is needed anyway."""
     what = f"the default EBS key {key.name}"
     granted = key.granted(key.name, role)
     if granted is not None and granted >= set(_FOR_AUTO_SCALING):
@@ -114,12 +117,13 @@ def _foreign_volume_key(key: Key, role: str) -> Check:
         "volume key",
         "warning",
         f"{what} is in another account, and no grant that lets Auto Scaling use it can be seen",
-        f"Once its policy lets this account create grants: aws kms create-grant --region {key.region} "
+        f"Once its policy lets this account create grants, run: aws kms create-grant --region {key.region} "
         f"--key-id {key.name} --grantee-principal {role} --operations {' '.join(_FOR_AUTO_SCALING)}",
     )
 
 
 def _own_volume_key(key: Key, role: str, account: str) -> Check | None:
+    """Checks the state, policy and grants of a key in this account. An AWS managed key needs no check."""
     arn, state = key.describe()
     what = f"the default EBS key {arn}"
     if state == "AwsManaged":

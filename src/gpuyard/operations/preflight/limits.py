@@ -1,4 +1,4 @@
-"""Preflight's checks of the account's room for Lustre and SageMaker, and of its billing: cost tags and Budgets."""
+"""Checks the account's quotas for Lustre and SageMaker, its cost allocation tags and its access to AWS Budgets."""
 
 from __future__ import annotations
 
@@ -26,10 +26,11 @@ _LUSTRE_QUOTAS = {
     "persistent": ("L-8F1B9C74", ("PERSISTENT_2",)),
     "scratch": ("L-AD2FC696", ("SCRATCH_1", "SCRATCH_2")),
 }
-_TAGS_A_CALL = 20
+_MAX_TAGS_PER_CALL = 20
 
 
 def lustre_quota(aws: Aws, profile: Profile) -> Iterator[Check]:
+    """Checks that FSx's storage quota has room for the cluster's file system beside the account's others."""
     if (lustre := profile.storage.lustre) is None:
         return
     code, kinds = _LUSTRE_QUOTAS[lustre.type]
@@ -40,10 +41,8 @@ def lustre_quota(aws: Aws, profile: Profile) -> Iterator[Check]:
         if each.get("LustreConfiguration", {}).get("DeploymentType") in kinds
         and {"Key": CLUSTER_TAG, "Value": profile.name} not in each.get("Tags", [])
     )
-    detail, total = (
-        f"{name}: {lustre.capacity_gib} GiB needed and {in_use} in use, of {limit}",
-        in_use + lustre.capacity_gib,
-    )
+    detail = f"{name}: {lustre.capacity_gib} GiB needed and {in_use} in use, of {limit}"
+    total = in_use + lustre.capacity_gib
     if total <= limit:
         yield Check("lustre quota", "passed", detail)
     else:
@@ -51,12 +50,13 @@ def lustre_quota(aws: Aws, profile: Profile) -> Iterator[Check]:
 
 
 def _quotas_by_name(aws: Aws, names: set[str]) -> dict[str, Any]:
-    """Their codes differ by type and are not published. The account's own list lacks those that it has never had."""
+    """Looks up SageMaker quotas by name, because their codes differ by instance type and are not published.
+
+    The account's own list omits the quotas that it has never had, so AWS's defaults are searched too.
+    """
     found: dict[str, Any] = {}
-    for listing_name in ("list_service_quotas", "list_aws_default_service_quotas"):
-        pages = (
-            aws.client("service-quotas").get_paginator(listing_name).paginate(ServiceCode="sagemaker", MaxResults=100)
-        )
+    for operation in ("list_service_quotas", "list_aws_default_service_quotas"):
+        pages = aws.client("service-quotas").get_paginator(operation).paginate(ServiceCode="sagemaker", MaxResults=100)
         for quota in pages.search("Quotas[]"):
             if quota["QuotaName"] in names:
                 found.setdefault(quota["QuotaName"], quota)
@@ -66,22 +66,21 @@ def _quotas_by_name(aws: Aws, names: set[str]) -> dict[str, Any]:
 
 
 def sagemaker_quotas(aws: Aws, profile: Profile) -> Iterator[Check]:
-    """A shortfall only warns, since a deploy starts no job."""
+    """Checks SageMaker's quotas for one job. A shortfall is only a warning, because a deploy starts no job."""
     if (settings := profile.sagemaker) is None:
         return
     needs = dict.fromkeys(
         quota_names(settings.instance_type, settings.purchase, warm_pool=bool(settings.warm_pool)), settings.nodes
     )
-    spot = "spot " * (settings.purchase == "spot")
+    spot = "spot " if settings.purchase == "spot" else ""
     needs[f"Maximum number of instances per {spot}training job"] = settings.nodes
     needs[f"Number of instances across all {spot}training jobs"] = settings.nodes
     needs["Longest run time for a training job"] = parse_duration(settings.max_runtime) or 0
     quotas = _quotas_by_name(aws, set(needs))
     for name, needed in needs.items():
         if (quota := quotas.get(name)) is None:
-            yield Check(
-                "sagemaker quota", "unknown", f"{profile.region} lists no quota {name}", "It may not offer this."
-            )
+            fix = "Check that SageMaker offers this in the region."
+            yield Check("sagemaker quota", "unknown", f"{profile.region} lists no quota {name}", fix)
             continue
         detail = f"{name}: {needed} needed, of {quota['Value']:.0f}"
         if needed <= quota["Value"]:
@@ -95,20 +94,22 @@ def sagemaker_quotas(aws: Aws, profile: Profile) -> Iterator[Check]:
             )
 
 
-def _activation(keys: list[str]) -> str:
-    wanted = " ".join(f"'TagKey={key},Status=Active'" for key in keys[:_TAGS_A_CALL])
+def _activation_command(keys: list[str]) -> str:
+    wanted = " ".join(f"'TagKey={key},Status=Active'" for key in keys[:_MAX_TAGS_PER_CALL])
     return f"aws ce update-cost-allocation-tags-status --cost-allocation-tags-status {wanted}"
 
 
 def cost_tags(aws: Aws, profile: Profile) -> Iterator[Check]:
-    keys, client = [CLUSTER_TAG, *[POOL_TAG] * bool(profile.compute), *profile.tags], aws.client("ce", BILLING_REGION)
+    """Checks that the cluster's tags are activated as cost allocation tags."""
+    keys = [CLUSTER_TAG, *([POOL_TAG] if profile.compute else []), *profile.tags]
+    client = aws.client("ce", BILLING_REGION)
     try:
         pages = [client.list_cost_allocation_tags(TagKeys=keys)]
     except ClientError as error:
-        # No permission helps here.
+        # A member account cannot list these tags, whatever its permissions are.
         if "linked account" not in error_message(error).lower():
             raise
-        fix = f"A day after the first deploy, in that account: {_activation(keys)}"
+        fix = f"A day after the first deploy, in that account: {_activation_command(keys)}"
         yield Check("cost tags", "unknown", "only the organization's management account can see them", fix)
         return
     while token := pages[-1].get("NextToken"):
@@ -116,19 +117,22 @@ def cost_tags(aws: Aws, profile: Profile) -> Iterator[Check]:
     statuses = {tag["TagKey"]: tag["Status"] for page in pages for tag in page["CostAllocationTags"]}
     inactive = [key for key in keys if statuses.get(key) != "Active"]
     if not inactive:
-        yield Check("cost tags", "passed", f"{listing(keys, 'and')} count in the bill")
+        yield Check("cost tags", "passed", f"{listing(keys, 'and')} can be used to break down the bill")
         return
     when = "A day after the first deploy" if any(key not in statuses for key in inactive) else "Now"
-    fix = f"{when}, in the management account: {_activation(inactive)}"
+    fix = f"{when}, in the management account: {_activation_command(inactive)}"
     yield Check("cost tags", "warning", f"the bill is not yet broken down by {listing(inactive)}", fix)
 
 
 def budget(aws: Aws, account: str, scope: DeployScope) -> Iterator[Check]:
-    """A budget that AWS refuses rolls back the teardown stack, and the other stacks are not deployed without it."""
+    """Checks that the account can use AWS Budgets, if the profile asks for a budget.
+
+    A budget that AWS rejects rolls back the teardown stack, and the stacks that depend on it are then not deployed.
+    """
     settings = scope.profile.teardown
     if settings.cap_usd is None or not settings.budget or scope.profile.region not in BUDGET_REGIONS:
         return
-    fix = "set `teardown.budget: false`. The monthly cap holds without a budget."
+    fix = "set `teardown.budget: false`. The monthly cap is enforced without a budget."
     try:
         aws.client("budgets", BILLING_REGION).describe_budgets(AccountId=account, MaxResults=1)
     except ClientError as error:
@@ -139,21 +143,25 @@ def budget(aws: Aws, account: str, scope: DeployScope) -> Iterator[Check]:
             yield check.blocking_only_if(not _has_budget(aws, scope, settings.cap_usd))
             return
         if is_denial(error):
-            advice = f"If the deploy is refused its budget, {fix}"
-            # CloudFormation has a role of its own, but a service control policy binds that role too.
+            advice = f"If the deploy fails to create the budget, {fix}"
+            # CloudFormation uses its own role, but a service control policy applies to that role too.
             if "service control policy" in error_message(error):
                 yield Check("budget", "warning", "a service control policy denies access to AWS Budgets", advice)
             else:
-                yield Check("budget", "unknown", f"you may not call {error.operation_name}", advice)
+                yield Check("budget", "unknown", f"you lack permission to call {error.operation_name}", advice)
             return
-        # This only says that the account has no budgets yet.
+        # NotFoundException means only that the account has no budgets yet.
         if error_code(error) != "NotFoundException":
             raise
     yield Check("budget", "passed", "this account can use AWS Budgets")
 
 
 def _has_budget(aws: Aws, scope: DeployScope, cap_usd: float) -> bool:
-    """Read from the teardown stack, because the stored profile has the cap even if that stack was rolled back."""
+    """Whether a budget of this amount is already deployed.
+
+    The answer comes from the teardown stack's template, because the stored profile has the cap even if that stack was
+    rolled back.
+    """
     if "teardown" not in scope.stacks:
         return False
     resources = template_of(aws, scope.stacks["teardown"])["Resources"].values()

@@ -1,8 +1,8 @@
-"""Reads what a bucket policy or a key policy says about one request of a role.
+"""Evaluates a bucket policy or a key policy for one request by a role.
 
-IAM's policy simulator cannot do this: it needs a role that exists, and FSx creates its role with the file system. An
-answer is True, False, or None where it depends on something that is not known here. Preflight fails only on an answer
-that is certain.
+IAM's policy simulator cannot do this: it needs an existing role, and FSx creates its role together with the file
+system. A result is True, False, or None if it depends on something that is not known here. A preflight check fails only
+on a result that is certain.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ _OPERATOR = re.compile(
 
 @dataclass(frozen=True)
 class Request:
+    """A request by a role to perform an action on a resource."""
+
     role_arn: str
     action: str
     resource: str
@@ -35,6 +37,7 @@ class Request:
 
 
 def statements_of(policy: str) -> list[Statement]:
+    """Returns the statements of a policy in JSON."""
     return _as_list(json.loads(policy).get("Statement", []))
 
 
@@ -47,6 +50,7 @@ def allows(statements: Iterable[Statement], request: Request) -> bool | None:
 
 
 def applies(statement: Statement, request: Request) -> bool | None:
+    """Whether a statement's principal, action, resource and conditions all match the request."""
     conditions = (
         _condition_holds(operator, key, _as_list(values), request)
         for operator, tests in statement.get("Condition", {}).items()
@@ -67,7 +71,7 @@ def _names_role(statement: Statement, request: Request) -> bool | None:
         return None
     named = set(_as_list(principal.get("AWS", []) if isinstance(principal, dict) else principal))
     account = {request.account, f"{request.role_arn.partition(':role/')[0]}:root"}
-    # To deny an account denies all its roles, but to allow it only leaves the decision to each role's own policies.
+    # Denying an account denies all its roles, but allowing it only leaves the decision to each role's own policies.
     return bool(named & {"*", request.role_arn, *(account if statement["Effect"] == "Deny" else ())})
 
 
@@ -104,7 +108,7 @@ def _condition_holds(operator: str, key: str, wanted: list[Any], request: Reques
 def _matches(pattern: str, value: str, *, wildcards: bool = True) -> bool | None:
     if "${" in pattern:
         return None
-    # IAM has the shell's * and ?, but not its brackets.
+    # IAM has the shell's wildcards * and ?, but treats brackets literally.
     return fnmatchcase(value, pattern.replace("[", "[[]")) if wildcards else value == pattern
 
 
@@ -117,9 +121,11 @@ def _not(answer: bool | None) -> bool | None:
 
 
 def _any(answers: Iterable[bool | None]) -> bool | None:
+    """Returns the three-valued OR of the answers, in which None means unknown."""
     found = set(answers)
     return True if True in found else None if None in found else False
 
 
 def _all(answers: Iterable[bool | None]) -> bool | None:
+    """Returns the three-valued AND of the answers, in which None means unknown."""
     return _not(_any(map(_not, answers)))

@@ -1,4 +1,4 @@
-"""Preflight's checks of what a profile names but does not create: the subnet and reservations."""
+"""Checks the existing resources that a profile refers to: the subnet and Capacity Reservations."""
 
 from __future__ import annotations
 
@@ -19,27 +19,27 @@ from gpuyard.util.durations import DAY
 from gpuyard.util.names import CLUSTER_TAG
 from gpuyard.util.wording import count, listing
 
-# What a node must reach to boot and be heard.
+# A node must reach these services to boot and to report its state.
 _NEEDED_ENDPOINTS = ("s3", "dynamodb", "logs", "ssm")
 _USABLE = ("active", "scheduled", "pending", "payment-pending", "assessing", "delayed")
-# Until a reservation begins its count is zero, and this tag has its size.
+# Until a reservation starts, its instance count is zero, and this tag has its size.
 _BOOKED_SIZE_TAG = "aws:ec2capacityreservation:incrementalRequestedQuantity"
 # The keys of a pool that must agree with its reservation.
 _RESERVED_KEYS = {"reservation_id", "purchase", "instance_type", "placement_group", "nodes", "ami"}
 
 
 def subnet_routes(aws: Aws, profile: Profile) -> Iterator[Check]:
+    """Checks that nodes in the user's own subnet can reach AWS, through a private route or VPC endpoints."""
     vpc, subnet = profile.network.vpc_id, profile.network.subnet_id
     if vpc is None:
         return
     if (route := default_route(aws, vpc, subnet)) is None:
-        yield Check(
-            "subnet", "unknown", f"the routes of {subnet} cannot be seen", "Ask the VPC's owner for its way out."
-        )
+        fix = "Ask the VPC's owner whether it has a NAT gateway or VPC endpoints."
+        yield Check("subnet", "unknown", f"the routes of {subnet} are not visible to this account", fix)
         return
     public = route == "public"
     if route == "private":
-        yield Check("subnet", "passed", f"{subnet} has a private route out")
+        yield Check("subnet", "passed", f"{subnet} has a private default route")
         return
     endpoints = aws.ec2.get_paginator("describe_vpc_endpoints").paginate(Filters=[{"Name": "vpc-id", "Values": [vpc]}])
     present = {name.rpartition(".")[2] for name in endpoints.search("VpcEndpoints[].ServiceName")}
@@ -57,29 +57,35 @@ def subnet_routes(aws: Aws, profile: Profile) -> Iterator[Check]:
 
 
 def free_addresses(aws: Aws, profile: Profile, starting_pools: Collection[str]) -> Iterator[Check]:
-    """In the user's own subnet. In a new one the profile's rules have seen to it."""
+    """Checks that the user's own subnet has enough free addresses. The profile's rules check a new subnet."""
     if (subnet := profile.network.subnet_id) is None:
         return
     for found in aws.ec2.describe_subnets(Filters=[{"Name": "subnet-id", "Values": [subnet]}])["Subnets"]:
-        ours = aws.ec2.get_paginator("describe_network_interfaces").paginate(
+        cluster_resources = aws.ec2.get_paginator("describe_network_interfaces").paginate(
             Filters=[
                 {"Name": "subnet-id", "Values": [subnet]},
                 {"Name": f"tag:{CLUSTER_TAG}", "Values": [profile.name]},
             ]
         )
-        # What the cluster's running nodes hold is there for them.
-        free = found["AvailableIpAddressCount"] + len(list(ours.search("NetworkInterfaces[].PrivateIpAddress")))
+        # The addresses that the cluster's running nodes already hold count as available.
+        free = found["AvailableIpAddressCount"] + len(
+            list(cluster_resources.search("NetworkInterfaces[].PrivateIpAddress"))
+        )
         detail = f"{subnet} has {free} free addresses, and the cluster needs up to {profile.addresses_needed}"
         if free >= profile.addresses_needed:
             yield Check("addresses", "passed", detail)
         else:
             cannot_start = free < sum(pool.nodes for pool in profile.compute if pool.name in starting_pools)
             yield Check(
-                "addresses", "failed" if cannot_start else "warning", detail, "Use a larger subnet, or free some."
+                "addresses",
+                "failed" if cannot_start else "warning",
+                detail,
+                "Use a larger subnet, or free some addresses.",
             )
 
 
 def reservations(aws: Aws, scope: DeployScope) -> Iterator[Check]:
+    """Checks that each pool's Capacity Reservation exists, has not ended, and matches the pool."""
     profile, now = scope.profile, Clock.from_environment().now()
     for pool in (pool for pool in profile.compute if pool.reservation_id):
         needed = scope.starts_or_edits(pool, {"reservation_id"})
@@ -103,35 +109,38 @@ def reservations(aws: Aws, scope: DeployScope) -> Iterator[Check]:
             yield _reservation_dates(profile, pool, found, now).blocking_only_if(needed)
             sharing = [each for each in profile.compute if each.reservation_id == pool.reservation_id]
             if pool is sharing[-1]:
-                yield from _reservation_doubts(aws, profile, sharing, found)
+                yield from _reservation_warnings(aws, profile, sharing, found)
 
 
 def _ended(pool: Pool, state: str, needed: bool) -> Check:
+    """Reports a reservation that has ended or does not exist. It is a failure only if the deploy needs it."""
     detail = f"{pool.reservation_id} {state}, so the pool {pool.name} cannot launch nodes"
     fix = "Give the pool another `reservation_id`, or remove that key and `purchase`, or remove the pool."
     if needed:
         return Check("reservation", "failed", detail, fix)
-    # AWS does not document whether Auto Scaling refuses such a template, so this is no reason to refuse the deploy.
+    # AWS does not document whether Auto Scaling rejects such a launch template, so this is only a warning.
     risk = "Until then, AWS may refuse a deploy that creates or changes the pool's launch template."
     return Check("reservation", "warning", detail, f"{fix} {risk}")
 
 
-def _reservation_doubts(aws: Aws, profile: Profile, sharing: list[Pool], found: Mapping[str, Any]) -> Iterator[Check]:
+def _reservation_warnings(aws: Aws, profile: Profile, sharing: list[Pool], found: Mapping[str, Any]) -> Iterator[Check]:
+    """Reports a reservation that is interruptible, or may lack room for all the pools that share it."""
     name, needed = sharing[0].reservation_id, sum(each.nodes for each in sharing)
     if found.get("Interruptible"):
-        detail = f"{name} is interruptible, and gpuyard does not set the market type that EC2 has for those"
+        detail = f"{name} is interruptible, and gpuyard does not set EC2's market type for such reservations"
         yield Check("reservation", "warning", detail, "If its nodes do not launch, use an ordinary reservation.")
-    if (free := _free_for_us(aws, profile, sharing[0], found, needed)) is None:
-        detail = f"EC2 does not tell the size of {name} yet"
+    if (free := _available_to_cluster(aws, profile, sharing[0], found, needed)) is None:
+        detail = f"EC2 does not report the size of {name} yet"
         yield Check("reservation", "unknown", detail, f"Make sure that it was booked for {count(needed, 'node')}.")
     elif free < needed:
-        # Only a warning, since pools and other users may take turns.
+        # This is only a warning, because pools and other users may take turns.
         users = listing([each.name for each in sharing], "and")
         detail = f"{name} has room now for {free} of the {needed} nodes of {users}"
         yield Check("reservation", "warning", detail, "Stop other instances in it, or ask for fewer nodes.")
 
 
 def _size(found: Mapping[str, Any]) -> int | None:
+    """Returns how many instances the reservation is for, or None if EC2 does not report that yet."""
     booked = next((tag["Value"] for tag in found.get("Tags", []) if tag["Key"] == _BOOKED_SIZE_TAG), "")
     if found["State"] != "active" and booked.isdecimal():
         return int(booked)
@@ -139,22 +148,26 @@ def _size(found: Mapping[str, Any]) -> int | None:
     return total if total or found["State"] == "active" else None
 
 
-def _free_for_us(aws: Aws, profile: Profile, pool: Pool, found: Mapping[str, Any], needed: int) -> int | None:
+def _available_to_cluster(aws: Aws, profile: Profile, pool: Pool, found: Mapping[str, Any], needed: int) -> int | None:
+    """Returns how many of the reservation's instances are free or used by this cluster, or None if unknown."""
     if found["State"] != "active" or "AvailableInstanceCount" not in found:
         return _size(found)
     free: int = found["AvailableInstanceCount"]
     if free >= needed:
         return free
-    ours = aws.ec2.get_paginator("describe_instances").paginate(
+    cluster_resources = aws.ec2.get_paginator("describe_instances").paginate(
         Filters=[
             {"Name": f"tag:{CLUSTER_TAG}", "Values": [profile.name]},
             {"Name": "instance-state-name", "Values": ["pending", "running", "shutting-down"]},
         ]
     )
-    return free + list(ours.search("Reservations[].Instances[].CapacityReservationId")).count(pool.reservation_id)
+    return free + list(cluster_resources.search("Reservations[].Instances[].CapacityReservationId")).count(
+        pool.reservation_id
+    )
 
 
 def _reservation_dates(profile: Profile, pool: Pool, found: Mapping[str, Any], now: float) -> Check:
+    """Checks that a matching reservation has started, and does not end too soon."""
     starts_at, ends_at = (found[key].timestamp() if key in found else None for key in ("StartDate", "EndDate"))
     span = f" from {time_text(starts_at)}" if starts_at and starts_at > now else ""
     detail = f"{pool.reservation_id} fits the pool {pool.name}{span}{f' until {time_text(ends_at)}' if ends_at else ''}"
@@ -164,7 +177,8 @@ def _reservation_dates(profile: Profile, pool: Pool, found: Mapping[str, Any], n
         and is_block
         and now >= block_stop_time(Reservation("", 0, ends_at), profile.teardown.policy(profile.name))
     ):
-        return Check("reservation", "failed", f"{detail}, which is too soon to start it", "Use the next block's id.")
+        fix = "Use the id of the next Capacity Block."
+        return Check("reservation", "failed", f"{detail}, which is too soon to start the pool", fix)
     if found["State"] in ("assessing", "delayed"):
         return Check(
             "reservation", "warning", f"{detail}, but is {found['State']}", "Set `start: false` until it is active."
@@ -177,6 +191,7 @@ def _reservation_dates(profile: Profile, pool: Pool, found: Mapping[str, Any], n
 
 
 def _reservation_problem(aws: Aws, profile: Profile, pool: Pool, found: Mapping[str, Any]) -> str | None:
+    """Describes the first way in which the reservation does not match the pool, or returns None."""
     zone = profile.network.zone
     if profile.network.subnet_id:
         subnets = aws.ec2.describe_subnets(Filters=[{"Name": "subnet-id", "Values": [profile.network.subnet_id]}])[
@@ -194,7 +209,7 @@ def _reservation_problem(aws: Aws, profile: Profile, pool: Pool, found: Mapping[
         f"is in {place}, not in {zone}": zone
         not in (None, found.get("AvailabilityZoneId"), found.get("AvailabilityZone")),
         f"has room for {size} nodes": size is not None and size < pool.nodes,
-        # An image of the user's own may be of another platform, such as Red Hat's.
+        # A custom image may be for another platform, such as Red Hat Enterprise Linux.
         f"is for {platform}, and the image for Linux/UNIX": platform != "Linux/UNIX" and not pool.image.ami_id,
         f"is for {tenancy} instances, which gpuyard does not launch": tenancy != "default",
         f"needs placement_group: {group}": group not in (None, pool.placement_group),

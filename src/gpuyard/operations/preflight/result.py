@@ -1,4 +1,4 @@
-"""One line of preflight's report."""
+"""The result of one preflight check."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the preflight report: what was checked, what was found, and how to fix it.
+
+    A `failed` result stops the deploy. `unknown` means that the check could not be carried out.
+    """
+
     name: str
     result: Literal["passed", "warning", "unknown", "failed"]
     detail: str

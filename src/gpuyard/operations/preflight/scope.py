@@ -1,4 +1,4 @@
-"""What a deploy creates, changes or starts. Preflight fails only for a problem with one of those."""
+"""Determines what a deploy creates, changes or starts. Preflight fails only for a problem with one of those."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOT_IN_LAUNCH_TEMPLATE = {"nodes", "start", "policies", "usd_per_node_hour", "s
 
 @dataclass(frozen=True)
 class DeployScope:
-    """The profile beside what is deployed. With no stacks, the deploy creates everything."""
+    """Compares the profile with what is deployed. With no stacks, the deploy creates everything."""
 
     profile: Profile
     starting_pools: Collection[str]
@@ -28,6 +28,7 @@ class DeployScope:
 
     @classmethod
     def read(cls, aws: Aws, profile: Profile, starting_pools: Collection[str]) -> DeployScope:
+        """Reads the cluster's deployed stacks, and the profiles that are stored in them."""
         # A stack that failed may lack any of its resources, so it counts as one that is yet to be created.
         stacks = {
             kind: each for kind, each in find_stacks(aws, profile.name).items() if not each.failed and not each.empty
@@ -35,6 +36,7 @@ class DeployScope:
         return cls(profile, starting_pools, stacks, deployed_profiles(aws, stacks))
 
     def _before(self, kind: StackKind) -> Profile | None:
+        """Returns the profile that this stack was last deployed with, or None."""
         return self.deployed[kind].profile if kind in self.deployed else None
 
     def needs_pool(self, pool: Pool) -> bool:
@@ -64,21 +66,24 @@ class DeployScope:
 
     @property
     def moves_network(self) -> bool:
+        """Whether the deploy creates the cluster, or changes its `network` section."""
         before = self._before("base")
         return before is None or before.network != self.profile.network
 
     @property
     def needs_network(self) -> bool:
+        """Whether the deploy changes the network, or creates, changes or starts anything in it."""
         return self.moves_network or self.adds_lustre_capacity or any(map(self.needs_pool, self.profile.compute))
 
     @property
     def adds_lustre_capacity(self) -> bool:
+        """Whether the deploy creates the file system, or increases its capacity."""
         before, new = self._before("lustre"), self.profile.storage.lustre
         old = before.storage.lustre if before else None
         return new is not None and (old is None or new.capacity_gib > old.capacity_gib)
 
     def changes_folder(self, dataset: str | None) -> bool:
-        """Whether a dataset, or with None the checkpoints' folder, is new to the cluster or to its file system."""
+        """Whether a dataset is new to the cluster or to its file system. None stands for the checkpoint folder."""
         before = self._before("lustre" if self.profile.storage.lustre else "base")
         if before is None or (self.profile.sagemaker and "sagemaker" not in self.stacks):
             return True
@@ -89,7 +94,7 @@ class DeployScope:
 
     @property
     def checkpoint_bucket(self) -> str | None:
-        """The user's bucket, or the one that an earlier deploy created. None if this deploy creates it."""
+        """The name of the user's bucket, or of one that an earlier deploy created. None if this deploy creates it."""
         before = self._before("base")
         if self.profile.storage.checkpoints.bucket or before is None or before.storage.checkpoints.bucket:
             return self.profile.storage.checkpoints.bucket
@@ -97,12 +102,13 @@ class DeployScope:
 
     @property
     def file_system(self) -> str | None:
+        """The id of the deployed file system, or None if there is none."""
         return self.stacks["lustre"].outputs.get(FILE_SYSTEM_OUTPUT) if "lustre" in self.stacks else None
 
-    def has_linked(self, bucket: str) -> bool:
+    def has_auto_imported_from(self, bucket: str) -> bool:
         """Whether the cluster's file system imports from the bucket automatically, or did so before a release."""
         before = self._before("lustre") or self._before("base")
         if before is None or before.storage.lustre is None:
             return False
-        watched = [each.uri.split("/")[2] for each in before.storage.datasets.values() if each.auto_import]
-        return bucket in (*watched, self.stacks["base"].outputs.get(BUCKET_OUTPUT))
+        auto_imported = [each.uri.split("/")[2] for each in before.storage.datasets.values() if each.auto_import]
+        return bucket in (*auto_imported, self.stacks["base"].outputs.get(BUCKET_OUTPUT))

@@ -1,4 +1,4 @@
-"""EC2's vCPU quotas for GPU instances, and how much of them is in use."""
+"""Reads EC2's vCPU quotas for GPU instances, and how much of each is in use."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _P5_SPOT = "L-C4BD4855"
 
 @dataclass(frozen=True)
 class QuotaNeed:
+    """One quota's limit, its use by others and what `pools` need of it, all in vCPUs."""
+
     code: str
     name: str
     limit: int
@@ -33,11 +35,17 @@ class QuotaNeed:
 
 @dataclass
 class Quotas:
+    """The account's vCPU quotas, each of which is read at most once."""
+
     aws: Aws
     _known: dict[str, tuple[str, int]] = field(default_factory=dict)
 
     def needs(self, profile: Profile) -> list[QuotaNeed]:
-        """A reservation took its share of the quota when it was made, and Capacity Blocks are outside it."""
+        """Returns what the profile's pools need of each quota.
+
+        Prepaid pools need none: a Capacity Reservation used its share when it was created, and Capacity Blocks do not
+        count towards these quotas.
+        """
         needed: Counter[str] = Counter()
         pools: dict[str, list[str]] = {}
         for pool in (pool for pool in profile.compute if not pool.prepaid):
@@ -50,6 +58,7 @@ class Quotas:
         return [QuotaNeed(code, *self._quota(code), in_use[code], vcpus, pools[code]) for code, vcpus in needed.items()]
 
     def _code(self, instance_type: str, *, spot: bool) -> str | None:
+        """Returns the code of the quota that this instance type counts towards, or None if it is not a GPU quota."""
         family = "g" if instance_type.startswith("vt") else instance_type[0]
         if spot and instance_type.startswith(("p5", "p6")) and self._p5_has_own_spot_quota:
             return _P5_SPOT
@@ -77,7 +86,10 @@ class Quotas:
         return in_use
 
     def _consumers(self, cluster: str) -> Iterator[tuple[str, bool, int]]:
-        """Each type, whether it is spot, and how many. The cluster's own nodes are counted as needed instead."""
+        """Yields the instance type, whether it is Spot, and the count, for each instance or reservation in use.
+
+        The cluster's own nodes are left out, because they are counted as needed.
+        """
         ec2 = self.aws.ec2
         alive = ec2.get_paginator("describe_instances").paginate(
             Filters=[{"Name": "instance-state-name", "Values": ["pending", "running"]}]
