@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.connect import open_cluster
 from gpuyard.sandbox.launcher import Sandbox
 from gpuyard.sandbox.settings import Settings
 from gpuyard.util.clock import Clock
@@ -65,7 +65,7 @@ def recovery(yard, times):
     (held := yard.sandbox.folder / "no-capacity").touch()
     earlier = len(starts(times))
     yard.terminate(yard.node(0))
-    ClusterHandle(yard.aws, "demo", Clock(), print).one_pass()
+    open_cluster(yard.aws, "demo", Clock(), print).reconcile()
     yard.job_when(lambda job: job.reason.startswith("2 of 3"))
     survivors = set(yard.nodes)
     held.unlink()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 
-from gpuyard.aws.groups import find_groups
+from gpuyard.aws.groups import Groups
 from gpuyard.sandbox.launcher import Sandbox
 from gpuyard.sandbox.settings import Settings
 from gpuyard.state.records import NodeReport
@@ -21,7 +21,7 @@ import json, resource, sys
 from botocore import handlers
 calls = []
 handlers.BUILTIN_HANDLERS.append(("before-call", lambda model, **_: calls.append(model.name)))
-from gpuyard.teardown.handler import handler
+from gpuyard.lambdas.teardown import handler
 handler({}, None)
 unit = 2**20 if sys.platform == "darwin" else 2**10
 print(json.dumps([len(calls), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit]))
@@ -30,8 +30,10 @@ print(json.dumps([len(calls), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 def measure(sandbox, assembly, nodes):
     aws, now = aws_in(sandbox), time.time()
-    aws.autoscaling.set_desired_capacity(AutoScalingGroupName=find_groups(aws, "demo")[0].name, DesiredCapacity=nodes)
-    for instance in find_groups(aws, "demo")[0].instances:
+    aws.autoscaling.set_desired_capacity(
+        AutoScalingGroupName=Groups(aws, "demo").find_all()[0].name, DesiredCapacity=nodes
+    )
+    for instance in Groups(aws, "demo").find_all()[0].instances:
         report = NodeReport(instance.id, "main", "ready", now, activity="active", why="GPU at 97%", idle_seconds=0)
         StateTable(aws, "gpuyard-demo").put(report)
     function = assembly["teardown"].one("Lambda::Function")

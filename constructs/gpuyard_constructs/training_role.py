@@ -9,9 +9,8 @@ from aws_cdk import ArnFormat, Stack, Tags
 from aws_cdk import aws_iam as iam
 
 from constructs import Construct
-from gpuyard.backends.sagemaker.records import LOG_GROUP
 from gpuyard.profile.aws_values import NAME
-from gpuyard.util.names import CLUSTER_TAG, Names
+from gpuyard.util.names import CLUSTER_TAG, SAGEMAKER_LOG_GROUP, Names
 from gpuyard_constructs._arguments import checked
 from gpuyard_constructs._permissions import ONLY_ON_STAR, allow, allow_images_and_secrets
 from gpuyard_constructs.checkpoints import CheckpointStore
@@ -94,10 +93,10 @@ class TrainingRole(Construct):
         allow(
             self.role,
             ["logs:CreateLogGroup", "logs:DescribeLogStreams"],
-            [log_arn(f"{LOG_GROUP}:*")],
+            [log_arn(f"{SAGEMAKER_LOG_GROUP}:*")],
             wildcard_reason=reason,
         )
-        streams = log_arn(f"{LOG_GROUP}:log-stream:{names.training_job_prefix}*")
+        streams = log_arn(f"{SAGEMAKER_LOG_GROUP}:log-stream:{names.training_job_prefix}*")
         allow(self.role, ["logs:CreateLogStream", "logs:PutLogEvents"], [streams], wildcard_reason=reason)
         namespaces = {"StringLike": {"cloudwatch:namespace": ["*sagemaker*", "*SageMaker*"]}}
         allow(self.role, ["cloudwatch:PutMetricData"], ["*"], conditions=namespaces, wildcard_reason=ONLY_ON_STAR)

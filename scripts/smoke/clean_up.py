@@ -6,10 +6,10 @@ from pathlib import Path
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from gpuyard.aws.buckets import kept_buckets
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.errors import describe_problem
 from gpuyard.cli.output import say
-from gpuyard.operations.deploy import kept_buckets
 
 from .commands import gpuyard, on_signals
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from gpuyard.cli.output import confirm, prepare_streams, say
-from gpuyard.cli.reports.cost import dollars
 from gpuyard.cost.bill import bill_of
 from gpuyard.hardware.catalog import InstanceType, catalog
 from gpuyard.hardware.lustre import SMALLEST_GIB
@@ -22,6 +21,7 @@ from gpuyard.hardware.prices import price
 from gpuyard.profile import load_profile
 from gpuyard.util.durations import HOUR, MINUTE
 from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.wording import dollars
 
 from .clean_up import clean_up, destroy_command
 from .commands import give_up, gpuyard, on_signals

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuyard.aws.metrics import Load
 from gpuyard.jobs.status import JobStatus
-from gpuyard.operations.status import NodeStatus
+from gpuyard.operations.status_report import NodeStatus
 from gpuyard.state.records import PoolState, Release
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gpuyard.node.activity import DISK_MIB_PER_SECOND
-from gpuyard.operations.status import NodeStatus
+from gpuyard.operations.status_report import NodeStatus
 from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
 
 from .observations import Observations
@@ -187,9 +187,9 @@ def _switches_export_off(seen: Observations) -> Answer:
         return NOT_REACHED
     evidence = [f"The release is in the phase {release.phase}. {release.problem or release.waiting_for}".strip()]
     # The Lambda starts its export task only once every association shows no events, and FSx refuses one before that.
-    if release.task_id or "export task failed" in release.problem:
+    if release.task_id or release.problem_kind == "export-task-failed":
         return Answer(True, [*evidence, "FSx accepted an export task."])
-    refused = "not yet switched off" in release.problem
+    refused = release.problem_kind == "export-not-paused"
     return Answer(False if refused else None, [*evidence, *(seen.lambda_errors or [])])
 
 

@@ -17,11 +17,13 @@ from gpuyard.aws.errors import describe_problem
 from gpuyard.cli.output import say
 from gpuyard.cost.live import QUERIES, LivePrices
 from gpuyard.hardware.sagemaker import pytorch_image
-from gpuyard.jobs.status import all_jobs
-from gpuyard.operations.status import ClusterStatus, cluster_status
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.jobs import all_jobs
+from gpuyard.operations.status import cluster_status
+from gpuyard.operations.status_report import ClusterStatus
 from gpuyard.profile.model import DEFAULT_POOL
 from gpuyard.state.records import CLUSTER, LustreState, PoolState, Release
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.clock import Clock
 from gpuyard.util.durations import HOUR, MINUTE
 from gpuyard.util.errors import OperationError
@@ -53,7 +55,7 @@ class Trial:
     def __init__(self, profile: Path, name: str, seen: Observations) -> None:
         self.profile, self.name, self.seen = profile, name, seen
         self.aws, self.clock = Aws(seen.region), Clock.from_environment()
-        self.cloud = Cloud(self.aws, name)
+        self.clients = ClusterClients.of(self.aws, name)
 
     def run_basic(self) -> None:
         if self._step("deploy", self._deploy) and self._step("train", self._run_example):
@@ -136,10 +138,10 @@ class Trial:
         def verdict() -> Outcome | None:
             (pool,) = self._status().pools
             self.seen.booted_nodes = pool.instances or self.seen.booted_nodes
-            if (lustre := self.cloud.table.get(LustreState, CLUSTER)) and lustre.import_problem:
+            if (lustre := self.clients.table.get(LustreState, CLUSTER)) and lustre.import_problem:
                 return Outcome(False, stderr=lustre.import_problem)
             # A pool that never got its nodes is parked after start_timeout.
-            state = self.cloud.table.get(PoolState, pool.name)
+            state = self.clients.table.get(PoolState, pool.name)
             if pool.state in ("running", "failed") or (state and state.mode == "parked" and not state.awaits_import):
                 return Outcome(pool.state == "running", stderr=pool.reason)
             return None
@@ -183,7 +185,7 @@ class Trial:
 
     def _read_idle_loads(self, nodes: list[str], idle_since: float) -> None:
         with self._looking():
-            loads = self.cloud.loads(self.seen.instance_type, nodes, idle_since, self.clock.now())
+            loads = self.clients.instances.loads(self.seen.instance_type, nodes, idle_since, self.clock.now())
             self.seen.idle_loads = [load for each in loads.values() for at, load in each.items() if at >= idle_since]
 
     def _await_park(self) -> Outcome:
@@ -194,7 +196,7 @@ class Trial:
             if pool.state == "running":
                 self.seen.idle_nodes = pool.instances
                 self._read_idle_loads([node.id for node in pool.instances], idle_since)
-            state = self.seen.pool = self.cloud.table.get(PoolState, DEFAULT_POOL)
+            state = self.seen.pool = self.clients.table.get(PoolState, DEFAULT_POOL)
             if state and pool.state in ("parked", "released"):
                 return Outcome(state.cause == "idle", stderr=f"The pool was parked for another reason: {state.reason}")
             return None
@@ -206,8 +208,8 @@ class Trial:
         lustres: list[LustreState] = []
 
         def verdict() -> Outcome | None:
-            lustres.extend(filter(None, [self.cloud.table.get(LustreState, CLUSTER)]))
-            release = self.seen.release = self.cloud.table.get(Release, CLUSTER)
+            lustres.extend(filter(None, [self.clients.table.get(LustreState, CLUSTER)]))
+            release = self.seen.release = self.clients.table.get(Release, CLUSTER)
             if release and release.phase in ("done", "blocked"):
                 return Outcome(release.phase == "done", stderr=release.problem)
             return None
@@ -239,7 +241,7 @@ class Trial:
 
     def _read_lambda_errors(self) -> None:
         with self._looking():
-            lines = self._log_lines(self.cloud.names.function_logs)
+            lines = self._log_lines(self.clients.id.names.function_logs)
             self.seen.lambda_errors = [line for line in lines if _LAMBDA_ERROR.search(line)]
 
     def _up(self) -> Outcome:
@@ -269,12 +271,14 @@ class Trial:
         """A release takes an empty event log as proof, which holds only if a failed export does show up there."""
 
         def verdict() -> Outcome | None:
-            if (lustre := self.cloud.table.get(LustreState, CLUSTER)) is None:
+            if (lustre := self.clients.table.get(LustreState, CLUSTER)) is None:
                 return Outcome(False, stderr="The state table has no record of the file system.")
             (found,) = self.aws.fsx.describe_file_systems(FileSystemIds=[lustre.file_system_id])["FileSystems"]
             self.seen.log_level = found["LustreConfiguration"].get("LogConfiguration", {}).get("Level", "not set")
-            self.seen.export_failures, _ = self.cloud.export_failures(lustre)
-            self.seen.event_log = self._log_lines(self.cloud.names.lustre_logs)
+            self.seen.export_failures, _ = self.clients.file_systems.export_failures(
+                lustre.file_system_id, lustre.failures_cleared_at
+            )
+            self.seen.event_log = self._log_lines(self.clients.id.names.lustre_logs)
             return Outcome(True) if self.seen.export_failures else None
 
         outcome, self.seen.rebuilt_node = self._run_probe("provoke")
@@ -288,7 +292,7 @@ class Trial:
     def _fail_on_sagemaker(self) -> Outcome:
         outcome, _ = self._run_probe("fail", "--on", "sagemaker")
         with self._looking():
-            job = all_jobs(self.cloud, self.clock.now())[-1]
+            job = all_jobs(open_cluster(self.aws, self.name, self.clock, say))[-1]
             self.seen.sagemaker_failure = job if "fail" in job.command and job.state == "failed" else None
             if f"wrote {probe.LAST_FILE}" in outcome.stdout:
                 bucket, _, prefix = job.checkpoints.removeprefix("s3://").partition("/")

@@ -3,7 +3,7 @@
 import pytest
 from botocore.exceptions import ClientError
 
-from gpuyard.aws.groups import Group, launch_failure, resize
+from gpuyard.aws.groups import Group, Groups
 from tests.support.accounts import answer_with
 
 
@@ -15,7 +15,7 @@ def calls_of_resize(aws, group, nodes, denied=""):
     for operation in ("SetDesiredCapacity", "UpdateAutoScalingGroup", "ResumeProcesses"):
         answer_with(aws.autoscaling, operation, "AccessDenied" if operation == denied else {})
     try:
-        resize(aws, group, nodes)
+        Groups(aws, "demo").resize(group, nodes)
     except ClientError:
         calls.append(("refused", {"AutoScalingGroupName": ""}))
     return [(name, *list(given.values())[1:]) for name, given in calls]
@@ -59,4 +59,4 @@ def test_a_resize_lifts_only_what_stands_in_its_way(aws, limits, nodes, denied, 
 def test_a_launch_that_was_cancelled_is_explained_like_one_that_failed(aws, status, message, words):
     activities = [{"StatusCode": "InProgress"}, {"StatusCode": status, "StatusMessage": message}]
     answer_with(aws.autoscaling, "DescribeScalingActivities", {"Activities": activities})
-    assert words in launch_failure(aws, Group("group", "main", 4, []))
+    assert words in Groups(aws, "demo").launch_failure(Group("group", "main", 4, []))

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuyard.aws.guardduty import remove_guardduty_resources
-from gpuyard.aws.stacks import find_stack
+from gpuyard.aws.stacks import Stacks
 from gpuyard.util.clock import Clock
 from tests.support.accounts import answer_with, deploy_template, unique_name
 
@@ -26,7 +26,7 @@ def base_stack(aws, resource, vpc):
     name = unique_name()
     template = {"Resources": {"Only": resource}, "Outputs": {"VpcId": {"Value": vpc}}}
     deploy_template(aws, f"{name}-base", template, [{"Key": "gpuyard:cluster", "Value": name}])
-    return find_stack(aws, name, "base")
+    return Stacks(aws, name).find("base")
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from dataclasses import replace
 import pytest
 import typer
 
-from gpuyard.cli import app, following
-from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.cli import app, output
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.park import park_pools
 from gpuyard.state.job_records import Failure, Job, Progress, Result
 from gpuyard.state.records import NodeReport, PoolState
 from gpuyard.util.clock import Clock, from_iso_time, iso_time, time_text
@@ -77,7 +78,7 @@ def yard(deployed, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", deployed.sandbox.endpoint)
     yield deployed
     # On a pool that is up, `run` would ask no question and wait for its job.
-    ClusterHandle(deployed.aws, "demo", Clock(), lambda text: None).park(["main"], at_once=True)
+    park_pools(open_cluster(deployed.aws, "demo", Clock(), lambda text: None), ["main"], at_once=True)
 
 
 def command_lines(name, required):
@@ -153,7 +154,7 @@ def test_only_the_output_module_prints():
 
 
 def test_the_output_of_a_job_keeps_its_tabs_and_letters_and_loses_its_colours(capsys):
-    following.print_lines(["\x1b[1;31mloss\x1b[0m\t0.5 \u2588 \u640d\u5931", "\x1b[2Jcleared\rover"])
+    output.print_job_lines(["\x1b[1;31mloss\x1b[0m\t0.5 \u2588 \u640d\u5931", "\x1b[2Jcleared\rover"])
     assert capsys.readouterr().out == "loss\t0.5 \u2588 \u640d\u5931\n\\x1b[2Jcleared\\rover\n"
 
 
@@ -166,13 +167,13 @@ def test_a_time_beyond_the_calendar_is_shown_as_its_end(moment, text):
 @pytest.mark.full
 def test_what_an_earlier_release_stored_is_reported_and_acted_on(gpuyard, yard):
     assert gpuyard("up", "demo", "--yes")[0] == 0
-    table, now = yard.cloud.table, time.time()
+    table, now = yard.clients.table, time.time()
     job = replace(job_record(1, stall_timeout=9_999_999 * 86_400), submitted_at=now)
     table.put(job)
     table.put(Progress(job.id, phase="running", beat=now, reason=CODES, saving_problem=CODES))
-    node = yard.cloud.groups()[0].instances[0].id
+    node = yard.clients.groups.find_all()[0].instances[0].id
     table.put(NodeReport(node, "main", "ready", now + 25, CODES, [CODES], "idle", CODES))
-    ClusterHandle(yard.aws, "demo", Clock(), lambda text: None).one_pass()
+    open_cluster(yard.aws, "demo", Clock(), lambda text: None).reconcile()
     assert max(each.at for each in table.get(PoolState, "main").decision.upcoming) > 8e11
     assert "9999-12-31" in gpuyard("status", "demo")[1]
     assert json.loads(gpuyard("status", "demo", "--json")[1])["pools"][0]["next_action"]["at"].startswith("9999")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpuyard.aws.metrics import Load
-from gpuyard.operations.status import NodeStatus
+from gpuyard.operations.status_report import NodeStatus
 from gpuyard.state.records import PoolState, Release
 from gpuyard.util.errors import InputError
 from scripts.smoke import clean_up, main, probe
@@ -255,8 +255,8 @@ def read_back(output):
         ("export queue", {"export_queue": {1: 0, 14: 0}}, "yes"),
         ("export queue", {"export_queue": {}}, "NO"),
         ("empty list", release("done", task_id="task-1"), "yes"),
-        ("empty list", release("blocked", problem="after 30m, automatic export is not yet switched off"), "NO"),
-        ("empty list", release("blocked", problem="FSx has not reported its export queue"), "not answered"),
+        ("empty list", release("blocked", problem="it timed out", problem_kind="export-not-paused"), "NO"),
+        ("empty list", release("blocked", problem="it timed out", problem_kind="no-queue-metric"), "not answered"),
         ("import tasks", import_task("SUCCEEDED"), "yes"),
         ("import tasks", import_task("EXECUTING"), "NO"),
         ("import tasks", {"import_tasks": []}, "NO"),

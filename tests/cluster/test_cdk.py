@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gpuyard import CDK_CLI_VERSION
-from gpuyard.cli import account
+from gpuyard.cli.commands import deploy as deploy_command
 from gpuyard.cluster.cdk import deploy_assembly
 from gpuyard.util.errors import OperationError
 from tests.support.accounts import unique_name
@@ -56,4 +56,4 @@ def test_deploy_looks_for_the_cli_before_it_asks_or_changes_anything(tmp_path, m
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with pytest.raises(OperationError, match="Deploying needs the CDK CLI"):
-        account.deploy(write_profile(tmp_path, name=unique_name()), skip_preflight=True)
+        deploy_command.deploy(write_profile(tmp_path, name=unique_name()), skip_preflight=True)

@@ -5,19 +5,25 @@ import time
 
 import pytest
 
-from gpuyard.aws.stacks import find_stack, find_stacks
+from gpuyard.aws.stacks import Stacks
 from gpuyard.cluster.deleted_resources import deleted_resources, is_deleted
 from gpuyard.cluster.parts import Parts
 from gpuyard.cluster.stack_deletion import delete_stack
 from gpuyard.profile.stored import METADATA_KEY, encode_sections
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
+from gpuyard.util.names import ClusterId
 from tests.support.accounts import answer_with, create_change_set, deploy_template, fault, settled, unique_name
 from tests.support.profiles import LUSTRE, make_profile
 
 FAST = Clock(time.time(), 100)
 NOTHING = {"Resources": {"Nothing": {"Type": "AWS::CDK::Metadata"}}}
+
+
+def parts_of(aws, name):
+    clients = ClusterClients.of(aws, name)
+    return Parts(aws, clients.id, clients.table, clients.topic)
 
 
 @pytest.fixture
@@ -63,13 +69,13 @@ def test_a_stack_that_has_lost_a_resource_is_named_with_the_way_to_rebuild_it(aw
         }
 
     deploy(aws, name, "lustre", {"Resources": {"Kept": parameter("kept"), "Lost": parameter("lost")}})
-    cloud, stacks = Cloud(aws, name), find_stacks(aws, name)
-    assert deleted_resources(cloud, stacks) == []
+    cluster, stacks = ClusterId(name, aws.region), Stacks(aws, name).find_all()
+    assert deleted_resources(aws, cluster, stacks) == []
     aws.ssm.delete_parameter(Name=f"{name}-lost")
-    (message,) = deleted_resources(cloud, stacks)
+    (message,) = deleted_resources(aws, cluster, stacks)
     assert message.startswith(f"{name}-lustre has lost the parameter {name}-lost. To repair it, run `gpuyard release ")
     answer_with(aws.cloudformation, "ListStackResources", "AccessDenied")
-    assert deleted_resources(cloud, stacks) == []
+    assert deleted_resources(aws, cluster, stacks) == []
 
 
 @pytest.mark.parametrize(
@@ -88,7 +94,7 @@ def test_a_deploy_that_ended_before_the_compute_stack_is_found_where_it_matters(
     }
     for kind, profile in stored.items():
         deploy(aws, name, kind, NOTHING | {"Metadata": {METADATA_KEY: profile}})
-    assert Parts(Cloud(aws, name)).edits_that_stacks_lack(find_stacks(aws, name)) == lacking
+    assert parts_of(aws, name).edits_that_stacks_lack(Stacks(aws, name).find_all()) == lacking
 
 
 def test_a_dataset_that_a_deploy_has_not_linked_is_found(aws, name):
@@ -97,13 +103,13 @@ def test_a_dataset_that_a_deploy_has_not_linked_is_found(aws, name):
     after = make_profile(name=name, storage={"lustre": LUSTRE, "datasets": datasets})
     for kind, profile in {"base": encode_sections(after), "lustre": encode_sections(before, ["storage"])}.items():
         deploy(aws, name, kind, NOTHING | {"Metadata": {METADATA_KEY: profile}})
-    assert Parts(Cloud(aws, name)).edits_that_stacks_lack(find_stacks(aws, name)) == ["storage.datasets.pile"]
+    assert parts_of(aws, name).edits_that_stacks_lack(Stacks(aws, name).find_all()) == ["storage.datasets.pile"]
 
 
 def test_a_topic_that_is_created_again_has_its_subscribers_and_lets_alarms_and_budgets_publish(aws, name):
-    parts = Parts(Cloud(aws, name))
+    parts = parts_of(aws, name)
     assert [parts.restore_topic(["a@example.com"]) for _ in range(2)] == [True, False]
-    topic = {"TopicArn": parts.cloud.topic_arn}
+    topic = {"TopicArn": parts.topic.arn}
     assert [each["Endpoint"] for each in aws.sns.list_subscriptions_by_topic(**topic)["Subscriptions"]] == [
         "a@example.com"
     ]
@@ -115,26 +121,26 @@ def test_a_topic_that_is_created_again_has_its_subscribers_and_lets_alarms_and_b
 def test_a_table_that_is_still_being_deleted_is_not_taken_for_restored(aws, name):
     answer_with(aws.dynamodb, "CreateTable", "ResourceInUseException")
     with pytest.raises(OperationError, match="Try again in a minute"):
-        Parts(Cloud(aws, name)).restore_table()
+        parts_of(aws, name).restore_table()
 
 
 def test_a_stack_that_never_got_its_tags_is_still_ours_while_it_is_deleted(shared_sandbox, aws, name):
     create_change_set(aws, f"{name}-lustre", NOTHING)
     with fault(shared_sandbox, f"hold/{name}-lustre.DELETE_IN_PROGRESS"):
         aws.cloudformation.delete_stack(StackName=f"{name}-lustre")
-        assert find_stack(aws, name, "lustre").busy
+        assert Stacks(aws, name).find("lustre").busy
 
 
 def test_a_deletion_spares_the_stack_that_someone_deploys_in_its_place(aws, name):
     deploy(aws, name, "teardown", NOTHING)
-    old = find_stack(aws, name, "teardown")
+    old = Stacks(aws, name).find("teardown")
 
     def deploy_again():
         settled(aws, old.id)
         deploy(aws, name, "teardown", NOTHING)
 
     delete_stack(aws, name, "teardown", FAST, print, once_requested=deploy_again)
-    assert find_stack(aws, name, "teardown").id != old.id
+    assert Stacks(aws, name).find("teardown").id != old.id
 
 
 def test_a_deletion_that_an_import_cancels_names_the_importing_stack(aws, name):

@@ -7,14 +7,14 @@ import botocore.session
 import pytest
 
 from gpuyard import CLUSTER_REVISION
+from gpuyard.aws.fsx import Association, Task
 from gpuyard.aws.stacks import Stack
 from gpuyard.cluster.parts import TeardownFault
 from gpuyard.cluster.readiness import Build, Readiness, Wait
 from gpuyard.operations.damage import stack_problems
 from gpuyard.state.records import CLUSTER, LustreState
-from gpuyard.teardown.cloud import Association, Task
 from gpuyard.util.errors import OperationError
-from gpuyard.util.names import REVISION_OUTPUT, STACK_KINDS, Names
+from gpuyard.util.names import REVISION_OUTPUT, STACK_KINDS, ClusterId
 
 ALL_STATUSES = botocore.session.get_session().get_service_model("cloudformation").shape_for("StackStatus").enum
 USABLE = [
@@ -36,23 +36,25 @@ FAILED_CHANGES = {
 NEEDED = ("base", "teardown", "lustre", "compute")
 RELEASED = {"lustre": "DELETE_COMPLETE", "compute": "DELETE_COMPLETE"}
 REBUILDING = {"base": ["destroy", "deploy"], "sagemaker": ["delete-stack", "deploy"]}
+DEMO = ClusterId("demo", "eu-west-1")
 
 
 def cloud_with(revision=CLUSTER_REVISION, **statuses):
-    names = Names("demo")
+    """Stands in for the clients of the stacks and of FSx."""
     stacks = {
-        kind: Stack(f"id-{kind}", names.stack(kind), status, {REVISION_OUTPUT: str(revision)}, has_service_role=True)
+        kind: Stack(
+            f"id-{kind}", DEMO.names.stack(kind), status, {REVISION_OUTPUT: str(revision)}, has_service_role=True
+        )
         for kind, status in (dict.fromkeys(STACK_KINDS, "CREATE_COMPLETE") | statuses).items()
         if status != "DELETE_COMPLETE"
     }
     return SimpleNamespace(
         cluster="demo",
-        region="eu-west-1",
-        names=names,
+        aws=SimpleNamespace(region=DEMO.region),
         stacks=stacks,
-        stack=stacks.get,
-        stack_failure=lambda stack: "Thing: no capacity",
-        links=lambda file_system_id: [],
+        find=stacks.get,
+        failure_reason=lambda stack: "Thing: no capacity",
+        associations=lambda file_system_id: [],
     )
 
 
@@ -67,9 +69,9 @@ def next_step(cloud, fault=None, operation=None, other_limits=False):
     )
     kept = {LustreState: LustreState(CLUSTER, "fs-1", "sg-1", 0)}
     records = SimpleNamespace(get=lambda kind, name: kept.get(kind))
-    commands = SimpleNamespace(cloud=cloud, records=records, policy=None, other_operation=lambda: operation)
+    commands = SimpleNamespace(records=records, policy=None, other_operation=lambda: operation)
     try:
-        return Readiness(parts, ["lustre", "compute"], "bucket").next_step(commands)
+        return Readiness(DEMO, cloud, cloud, parts, ["lustre", "compute"], "bucket").next_step(commands)
     except OperationError as refusal:
         return str(refusal)
 
@@ -79,7 +81,7 @@ def verbs(message):
 
 
 def problems(cloud):
-    return list(stack_problems(cloud, cloud.stacks))
+    return list(stack_problems(DEMO, cloud, cloud.stacks))
 
 
 def test_these_tests_know_every_status():
@@ -161,7 +163,7 @@ def test_a_lambda_with_an_earlier_profiles_limits_is_updated_first():
 def test_the_first_releases_lambda_is_updated_before_a_failed_import_is_repeated():
     cloud = cloud_with()
     cloud.stacks["teardown"].outputs.clear()
-    cloud.links = lambda file_system_id: [Association("dra-1", "data", "AVAILABLE", [], [])]
+    cloud.associations = lambda file_system_id: [Association("dra-1", "data", "AVAILABLE", [], [])]
     cloud.tasks = lambda file_system_id: [Task("task-1", True, "FAILED", 0)]
     assert next_step(cloud) == Build(("teardown",))
 

@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 
-from gpuyard.cli import costing
+from gpuyard.cli.commands import cost as costing
 from gpuyard.cost.live import ActualMonth, LivePrices, actual_cost
 from gpuyard.hardware.prices import Price
 from tests.support.accounts import answer_with

@@ -13,7 +13,7 @@ import pytest
 
 from gpuyard.node.config import JOB_UID, JOB_USER, LOCAL_DISKS
 from gpuyard.state.records import NodeReport
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from tests.guest.machine import Guest, built_image
 from tests.support.audit import audited_sandbox
 from tests.support.commands import User, eventually
@@ -50,7 +50,7 @@ class DeployedCluster(Yard):
 
     def __init__(self, sandbox, folder):
         User.__init__(self, sandbox)
-        self.cloud = Cloud(self.aws, "demo")
+        self.clients = ClusterClients.of(self.aws, "demo")
         compute = {"instance_type": SMALL_TYPE, "nodes": 1, "setup": str(HERE / "setup.sh")}
         profile = write_profile(folder, compute=compute, storage__lustre=LUSTRE)
         self.gpuyard("deploy", profile, "--yes")
@@ -78,7 +78,7 @@ class Node:
         self.yard, self.guest, self.shell = yard, guest, guest.shell
 
     def report(self):
-        report = self.yard.cloud.table.get(NodeReport, self.guest.instance_id)
+        report = self.yard.clients.table.get(NodeReport, self.guest.instance_id)
         assert report is None or report.status != "failed", report
         return report
 

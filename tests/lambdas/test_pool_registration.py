@@ -5,11 +5,12 @@ import time
 
 import pytest
 
-from gpuyard.aws.groups import find_groups, resize
-from gpuyard.aws.stacks import find_stacks
+from gpuyard.aws.groups import Groups
+from gpuyard.aws.stacks import Stacks
 from gpuyard.cluster.stack_deletion import delete_stack
-from gpuyard.operations.deploy import plan_deploy
-from gpuyard.operations.destroy import destroy_cluster
+from gpuyard.operations.deploy_plan import plan_deploy
+from gpuyard.operations.destroy import delete_stacks
+from gpuyard.operations.release import ReleaseOptions
 from gpuyard.operations.status import cluster_status
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
@@ -26,7 +27,7 @@ def name():
 
 
 def sizes(aws, name):
-    return {group.pool: group.desired for group in find_groups(aws, name)}
+    return {group.pool: group.desired for group in Groups(aws, name).find_all()}
 
 
 def fail_last(stack_kind):
@@ -84,9 +85,9 @@ def test_a_capacity_block_is_not_launched_into_before_it_begins(aws, name, start
 
 def test_status_passes_on_what_ec2_answered_to_a_launch(aws, name):
     deploy_assembly(aws, variant(name=name))
-    (group,) = aws.autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[find_groups(aws, name)[0].name])[
-        "AutoScalingGroups"
-    ]
+    (group,) = aws.autoscaling.describe_auto_scaling_groups(
+        AutoScalingGroupNames=[Groups(aws, name).find_all()[0].name]
+    )["AutoScalingGroups"]
     answer_with(aws.autoscaling, "DescribeAutoScalingGroups", {"AutoScalingGroups": [group | {"Instances": []}]})
     answer_with(
         aws.autoscaling,
@@ -99,7 +100,7 @@ def test_status_passes_on_what_ec2_answered_to_a_launch(aws, name):
 
 def test_the_guard_compares_with_each_stack_and_not_with_a_deploy_that_failed_half_way(aws, name):
     deploy_assembly(aws, variant(name=name, storage__lustre=LUSTRE))
-    resize(aws, find_groups(aws, name)[0], 2)
+    Groups(aws, name).resize(Groups(aws, name).find_all()[0], 2)
     edits = {"name": name, "storage__lustre": LUSTRE, "compute__purchase": "spot"}
     assert deploy_assembly(aws, variant(**edits), fail_last("compute"))["compute"] == "UPDATE_ROLLBACK_COMPLETE"
     with pytest.raises(InputError, match=r"compute\.main\.purchase: changes from on-demand to spot"):
@@ -109,7 +110,7 @@ def test_the_guard_compares_with_each_stack_and_not_with_a_deploy_that_failed_ha
 def test_a_stack_of_the_same_name_without_the_tag_is_left_alone(aws, name):
     deploy_template(aws, f"{name}-base", {"Resources": {"Logs": {"Type": "AWS::Logs::LogGroup"}}})
     for operation in (
-        lambda: destroy_cluster(aws, name, FAST, print),
+        lambda: delete_stacks(aws, name, FAST, print, ReleaseOptions()),
         lambda: plan_deploy(aws, make_profile(name=name)),
     ):
         with pytest.raises(OperationError, match="not this cluster's"):
@@ -119,24 +120,24 @@ def test_a_stack_of_the_same_name_without_the_tag_is_left_alone(aws, name):
 
 def test_a_failed_deletion_is_retried_and_reported_and_never_counted_as_gone(aws, name):
     deploy_assembly(aws, variant(name=name))
-    vpc = find_stacks(aws, name)["base"].outputs["VpcId"]
+    vpc = Stacks(aws, name).find_all()["base"].outputs["VpcId"]
     stranger = aws.ec2.create_security_group(GroupName="made-by-hand", Description="in the way", VpcId=vpc)["GroupId"]
     said = []
     with pytest.raises(OperationError, match=f"{name}-base could not be deleted: .*DependencyViolation"):
-        destroy_cluster(aws, name, FAST, said.append)
+        delete_stacks(aws, name, FAST, said.append, ReleaseOptions())
     assert said.count(f"Deleting {name}-base") == 3
     assert cluster_status(aws, name, time.time()).state == "failed"
     aws.ec2.delete_security_group(GroupId=stranger)
-    destroy_cluster(aws, name, FAST, print)
+    delete_stacks(aws, name, FAST, print, ReleaseOptions())
     assert cluster_status(aws, name, time.time()).state == "absent"
 
 
 def test_the_longest_name_still_finds_its_kept_bucket(aws, name):
     name = name.ljust(40, "x")
     deploy_assembly(aws, variant(name=name))
-    bucket = find_stacks(aws, name)["base"].outputs["CheckpointBucket"]
+    bucket = Stacks(aws, name).find_all()["base"].outputs["CheckpointBucket"]
     assert plan_deploy(aws, make_profile(name=name)).kept_buckets == []
-    destroy_cluster(aws, name, FAST, print)
+    delete_stacks(aws, name, FAST, print, ReleaseOptions())
     assert plan_deploy(aws, make_profile(name=name)).kept_buckets == [bucket]
     assert plan_deploy(aws, make_profile(name=name[:-1])).kept_buckets == []
 
@@ -147,12 +148,12 @@ def test_a_lustre_stack_that_was_rolled_back_is_not_left_behind_by_a_profile_wit
         == "ROLLBACK_COMPLETE"
     )
     assert plan_deploy(aws, make_profile(name=name)).abandoned_stacks == ("lustre",)
-    destroy_cluster(aws, name, FAST, print)
-    assert find_stacks(aws, name) == {}
+    delete_stacks(aws, name, FAST, print, ReleaseOptions())
+    assert Stacks(aws, name).find_all() == {}
 
 
 def test_a_file_system_that_never_had_a_writer_needs_no_proof(aws, name):
     deploy_assembly(aws, variant(name=name, storage__lustre=LUSTRE, compute__start=False))
     delete_stack(aws, name, "compute", FAST, print)
     delete_stack(aws, name, "lustre", FAST, print)
-    assert set(find_stacks(aws, name)) == {"base", "teardown"}
+    assert set(Stacks(aws, name).find_all()) == {"base", "teardown"}

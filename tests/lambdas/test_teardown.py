@@ -10,11 +10,11 @@ import pytest
 from cfnlint.data import AdditionalSpecs
 from cfnlint.helpers import load_resource
 
-from gpuyard.aws.stacks import Stack
+from gpuyard.aws.stacks import Stack, Stacks
 from gpuyard.state.lease import BusyError, lease
 from gpuyard.state.records import LeaseRecord, LustreState
 from gpuyard.state.table_protection import set_protection
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
 from tests.support.accounts import answer_with, deploy_assembly, unique_name
@@ -46,56 +46,65 @@ def judge_of(sandbox, cluster, stack, role_prefix):
 
 
 def every_call(sandbox, cluster):
-    """Makes each of `Cloud`'s calls, and returns them. Only the deletions are not carried out."""
+    """Makes each call of the Lambda's clients, and returns them. Only the deletions are not carried out."""
     aws, calls = aws_in(sandbox), []
     aws.session.events.register(
         "provide-client-params", lambda params, model, **_: calls.append((action_of(model), params))
     )
-    cloud, now = Cloud(aws, cluster), time.time()
+    clients, now = ClusterClients.of(aws, cluster), time.time()
     answer_with(aws.cloudformation, "DeleteStack", {})
     answer_with(
         aws.ec2,
         "DescribeCapacityReservations",
         {"CapacityReservations": [{"State": "active", "StartDate": datetime.datetime.now(datetime.UTC)}]},
     )
-    with lease(cloud.table):
-        lustre = cloud.control().get(LustreState, "cluster")
-    (group,) = cloud.groups()
+    with lease(clients.table):
+        lustre = clients.table.control().get(LustreState, "cluster")
+    (group,) = clients.groups.find_all()
     admin = aws_in(sandbox).autoscaling
     admin.update_auto_scaling_group(AutoScalingGroupName=group.name, MinSize=1)
     admin.suspend_processes(AutoScalingGroupName=group.name, ScalingProcesses=["Launch"])
-    cloud.resize(cloud.groups()[0], 0), cloud.resize(cloud.groups()[0], 2)
-    (group,) = eventually(lambda: [each for each in cloud.groups() if each.nodes == 2 == len(each.instances)])
-    assert (group.minimum, group.suspended, cloud.group_exists(group.name)) == (0, (), True)
-    cloud.loads("p5.48xlarge", [group.instances[0].id], now - 600, now)
+    clients.groups.resize(clients.groups.find_all()[0], 0), clients.groups.resize(clients.groups.find_all()[0], 2)
+    (group,) = eventually(
+        lambda: [each for each in clients.groups.find_all() if each.nodes == 2 == len(each.instances)]
+    )
+    assert (group.minimum, group.suspended, clients.groups.exists(group.name)) == (0, (), True)
+    clients.instances.loads("p5.48xlarge", [group.instances[0].id], now - 600, now)
     for enabled in (False, True):
-        set_protection(aws, cloud.table.name, enabled=enabled)
-    assert cloud.file_system_exists(lustre.file_system_id)
-    assert {task.lifecycle for task in cloud.tasks(lustre.file_system_id)} == {"SUCCEEDED"}
-    retry = cloud.start_import(lustre.file_system_id, cloud.links(lustre.file_system_id))
-    eventually(lambda: cloud.export_task(retry).lifecycle == "SUCCEEDED")
+        set_protection(aws, clients.table.name, enabled=enabled)
+    assert clients.file_systems.exists(lustre.file_system_id)
+    assert {task.lifecycle for task in clients.file_systems.tasks(lustre.file_system_id)} == {"SUCCEEDED"}
+    retry = clients.file_systems.start_import(
+        lustre.file_system_id, clients.file_systems.associations(lustre.file_system_id)
+    )
+    eventually(lambda: clients.file_systems.export_task(retry).lifecycle == "SUCCEEDED")
     admin.set_instance_protection(
         AutoScalingGroupName=group.name, InstanceIds=[group.instances[0].id], ProtectedFromScaleIn=True
     )
-    cloud.unprotect(cloud.groups()[0])
-    assert not any(instance.protected for instance in cloud.groups()[0].instances)
-    cloud.reports(), cloud.launch_failure(group), cloud.block("cr-1"), cloud.resize(group, 2)
-    assert len(cloud.writers(lustre)) == 2
+    clients.groups.unprotect(clients.groups.find_all()[0])
+    assert not any(instance.protected for instance in clients.groups.find_all()[0].instances)
+    (
+        clients.table.node_reports(),
+        clients.groups.launch_failure(group),
+        clients.reservations.find("cr-1"),
+        clients.groups.resize(group, 2),
+    )
+    assert len(clients.file_systems.writers(lustre.client_group_id)) == 2
     answer_with(aws.autoscaling, "TerminateInstanceInAutoScalingGroup", {})
-    cloud.topology([group.instances[0].id]), cloud.replace_node(group.instances[0].id)
+    clients.instances.topology([group.instances[0].id]), clients.groups.replace_node(group.instances[0].id)
     for kind in ("compute", "lustre"):
-        cloud.stack_failure(stack := cloud.stack(kind)), cloud.delete_stack(stack)
-    for link in cloud.links(lustre.file_system_id):
-        cloud.set_exports(link, [])
-    assert [(link.imports, link.exports) for link in cloud.links(lustre.file_system_id)] == [
+        clients.stacks.failure_reason(stack := clients.stacks.find(kind)), clients.stacks.request_deletion(stack)
+    for link in clients.file_systems.associations(lustre.file_system_id):
+        clients.file_systems.set_exports(link, [])
+    assert [(link.imports, link.exports) for link in clients.file_systems.associations(lustre.file_system_id)] == [
         (["NEW", "CHANGED", "DELETED"], [])
     ] * 2
-    task = cloud.start_export(lustre.file_system_id, ["checkpoints"], cluster)
-    eventually(lambda: cloud.export_task(task).lifecycle == "SUCCEEDED")
+    task = clients.file_systems.start_export(lustre.file_system_id, ["checkpoints"], cluster)
+    eventually(lambda: clients.file_systems.export_task(task).lifecycle == "SUCCEEDED")
     (
-        cloud.export_queue_age(lustre.file_system_id, now - 600, now),
-        cloud.export_failures(lustre),
-        cloud.publish("ü\n" * 200, "text"),
+        clients.file_systems.export_queue_age(lustre.file_system_id, now - 600, now),
+        clients.file_systems.export_failures(lustre.file_system_id, lustre.failures_cleared_at),
+        clients.topic.publish("ü\n" * 200, "text"),
     )
     return calls
 
@@ -116,7 +125,9 @@ def test_the_role_allows_every_call_on_its_own_cluster_and_no_change_or_stored_d
     assert reaching == only_on_star("teardown", "") | {"sts:GetCallerIdentity"}
     assert all(action.partition(":")[2].startswith(("Describe", "Get")) for action in reaching)
     bucket = {
-        "Bucket": Cloud(aws_in(shared_sandbox), clusters[0]).stack("base").outputs["CheckpointBucket"],
+        "Bucket": ClusterClients.of(aws_in(shared_sandbox), clusters[0])
+        .stacks.find("base")
+        .outputs["CheckpointBucket"],
         "Key": "x",
     }
     assert judge.allows("s3:ListBucket", bucket | {"Prefix": ""})
@@ -142,14 +153,17 @@ def test_whatever_is_in_the_clients_security_group_counts_as_a_writer(aws):
     )
     found = [interface("eni-of-a-notebook", "in-use"), interface("eni-of-nothing", "available")]
     answer_with(aws.ec2, "DescribeNetworkInterfaces", {"NetworkInterfaces": found})
-    assert Cloud(aws, unique_name()).writers(LUSTRE_STATE) == ["eni-of-a-notebook"]
+    assert ClusterClients.of(aws, unique_name()).file_systems.writers("sg-1") == ["eni-of-a-notebook"]
     assert asked == [{"Filters": [{"Name": "group-id", "Values": ["sg-1"]}]}]
 
 
 def test_a_node_can_write_only_its_own_kind_of_record_in_its_own_cluster(shared_sandbox, clusters):
     own, other = clusters
     node = judge_of(shared_sandbox, own, "compute", "Poolmain")
-    buckets = {name: Cloud(aws_in(shared_sandbox), name).stack("base").outputs["CheckpointBucket"] for name in clusters}
+    buckets = {
+        name: ClusterClients.of(aws_in(shared_sandbox), name).stacks.find("base").outputs["CheckpointBucket"]
+        for name in clusters
+    }
 
     def record(cluster, partition):
         return {"TableName": f"gpuyard-{cluster}", "Item": {"pk": {"S": partition}}}
@@ -207,7 +221,7 @@ def test_the_deployed_code_imports_with_only_boto3_and_knows_its_time_zone(tmp_p
 
 
 def test_one_holder_at_a_time_and_a_dead_or_suspended_one_loses_the_lease(aws, clusters):
-    table = Cloud(aws, clusters[0]).table
+    table = ClusterClients.of(aws, clusters[0]).table
     with lease(table) as held:
         held.require()
         with pytest.raises(BusyError), lease(table, timeout=0):
@@ -218,9 +232,6 @@ def test_one_holder_at_a_time_and_a_dead_or_suspended_one_loses_the_lease(aws, c
     table.put(LeaseRecord("cluster", "a clock that is a year ahead", time.time() + 3e7))
     with lease(table, timeout=0) as held:
         held.require()
-
-
-LUSTRE_STATE = LustreState("cluster", "fs-1", "sg-1", 0)
 
 
 def log_page(*messages, stream="datarepo_fs-1", more=False):
@@ -249,10 +260,10 @@ def log_page(*messages, stream="datarepo_fs-1", more=False):
 )
 def test_the_event_log_is_read_to_its_end(aws, pages, found):
     answer_with(aws.logs, "FilterLogEvents", *pages)
-    failures, cursor = Cloud(aws, "demo").export_failures(LUSTRE_STATE)
+    failures, cursor = ClusterClients.of(aws, "demo").file_systems.export_failures("fs-1", 0)
     while cursor:
         assert failures == []
-        failures, cursor = Cloud(aws, "demo").export_failures(LUSTRE_STATE, cursor)
+        failures, cursor = ClusterClients.of(aws, "demo").file_systems.export_failures("fs-1", 0, cursor)
     assert found in failures[0] if found else failures == []
 
 
@@ -265,12 +276,12 @@ def test_only_the_latest_reading_after_the_last_writer_counts(aws, points, age):
         for at, value in points.items()
     ]
     answer_with(aws.cloudwatch, "GetMetricStatistics", {"Datapoints": readings})
-    assert Cloud(aws, "demo").export_queue_age("fs-1", since=590, now=800) == age
+    assert ClusterClients.of(aws, "demo").file_systems.export_queue_age("fs-1", since=590, now=800) == age
 
 
 def test_cloudwatch_is_not_asked_about_less_than_a_minute(aws):
     answer_with(aws.cloudwatch, "GetMetricStatistics", "InvalidParameterValue")
-    assert Cloud(aws, "demo").export_queue_age("fs-1", since=600.2, now=600.7) is None
+    assert ClusterClients.of(aws, "demo").file_systems.export_queue_age("fs-1", since=600.2, now=600.7) is None
 
 
 def test_links_and_groups_are_read_across_pages(aws):
@@ -293,13 +304,13 @@ def test_links_and_groups_are_read_across_pages(aws):
         {"AutoScalingGroups": [group("other")], "NextToken": "t"},
         {"AutoScalingGroups": [group("demo")]},
     )
-    assert [each.folder for each in Cloud(aws, "demo").links("fs-1")] == ["a", "b"]
-    assert [each.name for each in Cloud(aws, "demo").groups()] == ["demo"]
+    assert [each.folder for each in ClusterClients.of(aws, "demo").file_systems.associations("fs-1")] == ["a", "b"]
+    assert [each.name for each in ClusterClients.of(aws, "demo").groups.find_all()] == ["demo"]
 
 
 def test_the_function_does_not_delete_a_stack_that_has_no_role_of_its_own(aws):
     with pytest.raises(OperationError, match="no service role"):
-        Cloud(aws, "demo", unattended=True).delete_stack(Stack("id", "demo-compute", "CREATE_COMPLETE", {}, False))
+        Stacks(aws, "demo").request_deletion_by_service_role(Stack("id", "demo-compute", "CREATE_COMPLETE", {}, False))
 
 
 def test_teardown_runs_each_minute_off_the_nodes_with_alarms_and_a_budget():

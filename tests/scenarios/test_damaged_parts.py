@@ -5,7 +5,8 @@ import time
 import pytest
 from botocore.exceptions import ClientError
 
-from gpuyard.jobs.status import all_jobs
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.jobs import all_jobs
 from gpuyard.state.job_records import Progress
 from gpuyard.state.records import CLUSTER, TeardownHeartbeat
 from gpuyard.util.durations import HOUR
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.full
 
 
 def table(site):
-    dynamodb, table = site.aws.dynamodb, {"TableName": site.cloud.table.name}
+    dynamodb, table = site.aws.dynamodb, {"TableName": site.clients.table.name}
     with pytest.raises(ClientError, match="DeletionProtection"):
         dynamodb.delete_table(**table)
     dynamodb.update_table(**table, DeletionProtectionEnabled=False)
@@ -24,7 +25,7 @@ def table(site):
 
 
 def topic(site):
-    site.aws.sns.delete_topic(TopicArn=site.cloud.topic_arn)
+    site.aws.sns.delete_topic(TopicArn=site.clients.topic.arn)
 
 
 def bucket(site):
@@ -77,7 +78,7 @@ def file_system(site):
 
 
 def mount_parameter(site):
-    site.aws.ssm.delete_parameter(Name=site.cloud.names.lustre_parameter)
+    site.aws.ssm.delete_parameter(Name=site.clients.id.names.lustre_parameter)
 
 
 def group(site):
@@ -154,11 +155,11 @@ def test_without_its_bucket_a_file_system_goes_only_when_the_loss_is_accepted(si
 def test_deploy_repairs_what_up_repairs_and_leaves_the_nodes_running(site, damage):
     site.edit_profile(storage__lustre=None)
     site.start()
-    (before,) = site.cloud.groups()
+    (before,) = site.clients.groups.find_all()
     damage(site)
     site.gpuyard("deploy")
     site.await_passes(1)
-    assert (site.cloud.groups(), site.problems) == ([before], [])
+    assert (site.clients.groups.find_all(), site.problems) == ([before], [])
 
 
 def test_a_table_that_was_created_again_is_protected_and_its_lambda_parks(site):
@@ -179,7 +180,7 @@ def test_a_lambda_that_is_no_longer_called_is_found_by_its_silence(site):
 
     def is_found_late():
         # Repeated, because a last pass may still be under way.
-        site.cloud.table.put(TeardownHeartbeat(CLUSTER, time.time() - HOUR))
+        site.clients.table.put(TeardownHeartbeat(CLUSTER, time.time() - HOUR))
         return any("has not completed a pass" in problem for problem in site.problems)
 
     eventually(is_found_late)
@@ -218,7 +219,7 @@ def test_without_its_association_a_folder_is_kept_until_the_loss_is_accepted(sit
 
 def test_without_lustres_log_group_a_release_ends_and_says_how_to_go_on(site):
     site.start()
-    names = site.cloud.names
+    names = site.clients.id.names
     for name in (names.lustre_logs, names.node_logs, names.job_logs, names.function_logs):
         site.aws.logs.delete_log_group(logGroupName=name)
     assert f"the log group {names.lustre_logs} has been deleted" in site.gpuyard("release", expect=1).text
@@ -232,11 +233,11 @@ def test_without_lustres_log_group_a_release_ends_and_says_how_to_go_on(site):
 def running_job(site):
     site.edit_profile(storage__lustre=None)
     site.start()
-    site.cloud.table.put(Progress(site.gpuyard("run", "--name", "bytes").report.strip(), phase="running"))
+    site.clients.table.put(Progress(site.gpuyard("run", "--name", "bytes").report.strip(), phase="running"))
 
 
 def job_is_live(site):
-    return all_jobs(site.cloud, site.sandbox.clock.now())[-1].is_live
+    return all_jobs(open_cluster(site.aws, site.name, site.sandbox.clock, print))[-1].is_live
 
 
 def test_the_lambda_ends_a_job_whose_group_was_deleted_and_says_how_to_rebuild(site):
@@ -249,7 +250,7 @@ def test_the_lambda_ends_a_job_whose_group_was_deleted_and_says_how_to_rebuild(s
 
 
 def without_nodes(site):
-    (pool,) = site.cloud.groups()
+    (pool,) = site.clients.groups.find_all()
     site.aws.autoscaling.set_desired_capacity(AutoScalingGroupName=pool.name, DesiredCapacity=0)
 
 

@@ -194,7 +194,7 @@ def test_an_up_that_builds_the_pools_for_the_first_time_starts_only_the_one_it_w
     interrupted_before(site, "compute")
     site.gpuyard("up", "--pool", "small")
     site.await_passes(2)
-    assert {group.pool: group.desired for group in site.cloud.groups()} == {"small": 1, "large": 0}
+    assert {group.pool: group.desired for group in site.clients.groups.find_all()} == {"small": 1, "large": 0}
 
 
 def test_nodes_do_not_start_under_limits_that_a_deploy_never_gave_the_lambda(site):

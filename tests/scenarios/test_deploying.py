@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuyard.aws.groups import find_groups
+from gpuyard.aws.groups import Groups
 from tests.support.audit import audited_sandbox
 from tests.support.commands import User, eventually, run
 from tests.support.profiles import LUSTRE, ROOT, write_profile
@@ -70,11 +70,11 @@ def redeploy_and_update(user, folder, first):
     assert (updated["pools"][0]["nodes"], updated["pools"][0]["desired"]) == (3, 2)
 
     user.aws.autoscaling.set_desired_capacity(
-        AutoScalingGroupName=find_groups(user.aws, "demo")[0].name, DesiredCapacity=0
+        AutoScalingGroupName=Groups(user.aws, "demo").find_all()[0].name, DesiredCapacity=0
     )
     write_profile(folder, **SETTINGS, compute__root_volume_gib=300, storage__lustre__capacity_gib=2400)
     user.cdk(*DEPLOY, profile=profile)
-    assert (user.status("demo")["state"], find_groups(user.aws, "demo")[0].desired) == ("parked", 0)
+    assert (user.status("demo")["state"], Groups(user.aws, "demo").find_all()[0].desired) == ("parked", 0)
 
 
 @pytest.mark.parametrize("updates", [False, pytest.param(True, marks=pytest.mark.full)], ids=["once", "with updates"])

@@ -55,7 +55,7 @@ def test_a_release_waits_for_an_import_and_says_how_to_end_it(site):
     site.gpuyard("deploy")
 
     def cancel_the_tasks():
-        for task in site.cloud.tasks(site.stack("lustre").outputs["FileSystemId"]):
+        for task in site.clients.file_systems.tasks(site.stack("lustre").outputs["FileSystemId"]):
             site.aws.fsx.cancel_data_repository_task(TaskId=task.id)
 
     site.gpuyard("destroy", on={"aws fsx cancel-data-repository-task": cancel_the_tasks})

@@ -31,7 +31,7 @@ def assert_as_if_undisturbed(yard, because, attempts=2):
 @pytest.mark.parametrize("storage", [{}, pytest.param({"lustre": LUSTRE}, marks=full)], ids=["s3", "lustre"])
 def test_the_loss_of_rank_0s_node(sandbox, storage):
     yard = training(sandbox, storage=storage)
-    ranks = yard.cloud.job_nodes(yard.job.id)
+    ranks = yard.clients.table.job_nodes(yard.job.id)
     assert ranks == sorted(ranks, key=lambda node: (int(node[-1], 16) % 3, node)), "not in the order of the topology"
     yard.terminate(first := yard.node(0))
     assert_as_if_undisturbed(yard, f"{first.name} was lost")
@@ -122,7 +122,7 @@ def test_a_pool_that_was_parked_for_lack_of_nodes_is_woken_for_its_job(sandbox):
     yard = training(sandbox, teardown={"idle_after": "5m", "start_timeout": "10m"})
     (shortage := sandbox.folder / "no-capacity").touch()
     yard.terminate(yard.node(2))
-    patiently(lambda: yard.cloud.table.get(PoolState, "main").mode == "parked")
+    patiently(lambda: yard.clients.table.get(PoolState, "main").mode == "parked")
     pool = eventually(lambda: (pool := yard.status("demo")["pools"][0])["next_action"] and pool)
     assert (pool["next_action"]["action"], pool["job"]["state"]) == ("wake", "waiting")
     assert "has not ended" in yard.gpuyard("release", "demo", "--yes", expect=1).stderr

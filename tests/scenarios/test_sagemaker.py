@@ -6,7 +6,7 @@ import re
 import boto3
 import pytest
 
-from gpuyard.aws.stacks import find_stacks
+from gpuyard.aws.stacks import Stacks
 from tests.support.accounts import deploy_assembly
 from tests.support.audit import audited_calls, audited_sandbox
 from tests.support.commands import User, eventually
@@ -171,8 +171,8 @@ def test_both_sample_profiles_deploy_and_a_removed_section_takes_its_stack(tmp_p
         user.aws.s3.create_bucket(Bucket="corp-data")
         for name in ("sagemaker-only", "p5-pretrain"):
             user.gpuyard("deploy", ROOT / f"profiles/{name}.yaml", "--yes")
-        assert set(find_stacks(User(sandbox, "eu-west-1").aws, "managed")) == {"base", "teardown", "sagemaker"}
-        assert len(find_stacks(user.aws, "llama-70b")) == 5
+        assert set(Stacks(User(sandbox, "eu-west-1").aws, "managed").find_all()) == {"base", "teardown", "sagemaker"}
+        assert len(Stacks(user.aws, "llama-70b").find_all()) == 5
         dry = user.gpuyard("run", "llama-70b", *ON, "--dry-run", "--dir", EXAMPLE, "--", "train.py").stdout
         assert list(violations(json.loads(dry), input_shape("sagemaker", "CreateTrainingJob"))) == []
 
@@ -180,4 +180,4 @@ def test_both_sample_profiles_deploy_and_a_removed_section_takes_its_stack(tmp_p
             (ROOT / "profiles/p5-pretrain.yaml").read_text().partition("sagemaker:")[0]
         )
         user.gpuyard("deploy", without, "--yes")
-        assert "sagemaker" not in find_stacks(user.aws, "llama-70b")
+        assert "sagemaker" not in Stacks(user.aws, "llama-70b").find_all()

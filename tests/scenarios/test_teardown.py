@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.aws.groups import find_groups
-from gpuyard.aws.stacks import find_stacks
+from gpuyard.aws.groups import Groups
+from gpuyard.aws.stacks import Stacks
 from gpuyard.cost.bill import bill_of
 from tests.support.accounts import deploy_assembly, without_schedule
 from tests.support.audit import audited_calls, audited_sandbox
@@ -55,7 +55,7 @@ def test_a_cluster_is_warned_parked_and_released_by_itself_and_comes_back_with_i
     (group,) = user.aws.autoscaling.describe_auto_scaling_groups()["AutoScalingGroups"]
     assert (group["MinSize"], group["DesiredCapacity"]) == (0, 0)
     eventually(lambda: "waiting for export" in (user.status("demo")["releasing"] or ""))
-    assert set(find_stacks(user.aws, "demo")) == {"base", "teardown", "lustre"}
+    assert set(Stacks(user.aws, "demo").find_all()) == {"base", "teardown", "lustre"}
 
     up = ["gpuyard", "up", "demo", "--yes"]
     with subprocess.Popen(up, env=user.sandbox.environment, stderr=subprocess.PIPE, text=True) as waiting:
@@ -167,9 +167,9 @@ def test_sweep_lists_everything_and_applies_only_to_clusters(user):
     }
     assert "$21.96" in user.gpuyard("sweep").stdout
     user.gpuyard("sweep", "--apply", expect=2)
-    assert find_groups(user.aws, "demo")[0].desired == 1
+    assert Groups(user.aws, "demo").find_all()[0].desired == 1
     sweep("--apply", "--yes")
-    assert (find_groups(user.aws, "demo")[0].desired, len(sweep()["strays"])) == (0, 3)
+    assert (Groups(user.aws, "demo").find_all()[0].desired, len(sweep()["strays"])) == (0, 3)
 
 
 def test_an_error_in_one_pool_fails_the_invocation_for_the_alarm(user):

@@ -8,7 +8,7 @@ import pytest
 
 from gpuyard.aws.stacks import template_of
 from gpuyard.state.records import CLUSTER, Spend
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.names import BUCKET_OUTPUT
 from tests.released.release import install_release
 from tests.support.audit import audited_sandbox
@@ -41,7 +41,7 @@ class Upgrade(User):
 
     def __init__(self, sandbox, release_folder, folder):
         super().__init__(sandbox)
-        self.cloud = Cloud(self.aws, "demo")
+        self.clients = ClusterClients.of(self.aws, "demo")
         self.sources = {"release": release_folder / "source/src", "today": ROOT / "src"}
         self.released_command = release_folder / "environment/bin/gpuyard"
         self.job_folder = script(folder / "job", JOB)
@@ -76,7 +76,7 @@ class Upgrade(User):
 
     @property
     def lambda_version(self):
-        resources = template_of(self.aws, self.cloud.stack("teardown"))["Resources"].values()
+        resources = template_of(self.aws, self.clients.stacks.find("teardown"))["Resources"].values()
         (code,) = (each["Properties"]["Code"] for each in resources if each["Type"] == "AWS::Lambda::Function")
         asset = self.aws.s3.get_object(Bucket="cdk-hnb659fds-assets-123456789012-us-east-1", Key=code["S3Key"])
         return self.version_of(io.BytesIO(asset["Body"].read()))
@@ -85,17 +85,19 @@ class Upgrade(User):
         """The cluster runs and is held, and the teardown Lambda reconciles it, as no command is running."""
         patiently(lambda: self.status("demo")["state"] == "running")
         asked_at = self.sandbox.clock.now()
-        eventually(lambda: self.cloud.table.get(Spend, CLUSTER).at > asked_at)
+        eventually(lambda: self.clients.table.get(Spend, CLUSTER).at > asked_at)
         status = self.status("demo")
         (pool,) = status["pools"]
         assert (status["problems"], pool["ready"], pool["hold_until"]) == ([], 2, hold_until)
-        logged = self.aws.logs.get_paginator("filter_log_events").paginate(logGroupName=self.cloud.names.function_logs)
+        logged = self.aws.logs.get_paginator("filter_log_events").paginate(
+            logGroupName=self.clients.id.names.function_logs
+        )
         messages = [*logged.search("events[].message"), *self.alerts]
         assert [text for text in messages if "Traceback" in text or "cannot be read" in text] == [], "\n".join(messages)
 
     def replace_a_node(self):
         lost = self.nodes[0]
-        self.cloud.replace_node(lost.name)
+        self.clients.groups.replace_node(lost.name)
         eventually(lambda: lost not in self.nodes and len(self.nodes) == 2)
 
     def release(self):
@@ -164,7 +166,7 @@ def test_todays_code_parks_wakes_and_destroys_a_cluster_that_was_never_redeploye
     user.wait_for("demo", "parked")
     assert user.run_job(user.gpuyard, "woken") == ["released", "woken"]
     assert (user.agent_versions, user.lambda_version) == (["release"] * 2, "release")
-    bucket = user.cloud.stack("base").outputs[BUCKET_OUTPUT]
+    bucket = user.clients.stacks.find("base").outputs[BUCKET_OUTPUT]
 
     user.gpuyard("destroy", "demo", "--yes")
     assert (user.status("demo")["state"], user.aws.dynamodb.list_tables()["TableNames"]) == ("absent", [])

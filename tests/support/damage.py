@@ -17,11 +17,11 @@ from unittest import mock
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from gpuyard.aws.stacks import find_stack, find_stacks, resources_of
+from gpuyard.aws.stacks import Stacks, resources_of
 from gpuyard.cli import app
 from gpuyard.profile import load_profile
 from gpuyard.state.records import CLUSTER, TeardownHeartbeat
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import STACK_KINDS
 from tests.support.accounts import create_change_set, deploy_assembly, settled, unique_name
@@ -68,7 +68,7 @@ class Site:
     def __init__(self, sandbox, folder, monkeypatch):
         self.sandbox, self.folder, self.name = sandbox, folder, unique_name()
         self.aws = aws_in(sandbox)
-        self.cloud = Cloud(self.aws, self.name)
+        self.clients = ClusterClients.of(self.aws, self.name)
         # The kind of stack at which the next deploy is interrupted, and whether its change set exists by then.
         self.interruption = None
         # Called with each stack's kind while its change set waits.
@@ -81,10 +81,9 @@ class Site:
             monkeypatch.setenv(variable, sandbox.environment[variable])
         # Making the clients anew would take longer than most commands do.
         monkeypatch.setattr("gpuyard.aws.clients.Aws", lambda region: self.aws)
-        monkeypatch.setattr("gpuyard.cli.account.find_cli", lambda assembly: ["cdk"])
-        for module in ("cli.account", "cluster.operator"):
+        monkeypatch.setattr("gpuyard.operations.deploy.find_cli", lambda assembly: ["cdk"])
+        for module in ("operations.deploy", "cluster.handle"):
             monkeypatch.setattr(f"gpuyard.{module}.synthesize", self._synthesize)
-        for module in ("cluster.deploy", "cluster.operator"):
             monkeypatch.setattr(f"gpuyard.{module}.deploy_assembly", self._deploy)
 
     def edit_profile(self, **edits):
@@ -116,7 +115,7 @@ class Site:
             before = self._events(kind)
             status = deploy_assembly(self.aws, _OneStack(built.folder, built.name, built.app, kind), _rare_passes)[kind]
             if "ROLLBACK" in status and self._events(kind) != before:
-                raise OperationError(f"The deploy failed: {self.cloud.stack_failure(self.stack(kind))}")
+                raise OperationError(f"The deploy failed: {self.clients.stacks.failure_reason(self.stack(kind))}")
 
     def template(self, kind):
         _rare_passes(kind, template := self._assembly[kind].json)
@@ -174,13 +173,13 @@ class Site:
 
     @property
     def stacks(self):
-        return find_stacks(self.aws, self.name)
+        return Stacks(self.aws, self.name).find_all()
 
     def stack(self, kind):
-        return find_stack(self.aws, self.name, kind)
+        return Stacks(self.aws, self.name).find(kind)
 
     def stack_name(self, kind):
-        return self.cloud.names.stack(kind)
+        return self.clients.id.names.stack(kind)
 
     def delete_stack(self, kind):
         stack = self.stack(kind)
@@ -198,7 +197,7 @@ class Site:
 
     @property
     def nodes(self):
-        return sum(len(group.instances) for group in self.cloud.groups())
+        return sum(len(group.instances) for group in self.clients.groups.find_all())
 
     @property
     def problems(self):
@@ -250,7 +249,7 @@ class Site:
             eventually(functools.partial(self._has_passed_since, time.time()))
 
     def _has_passed_since(self, moment):
-        return self.cloud.table.get(TeardownHeartbeat, CLUSTER).at > moment
+        return self.clients.table.get(TeardownHeartbeat, CLUSTER).at > moment
 
     def destroy(self, *options):
         self.gpuyard("destroy", *options)
@@ -260,7 +259,7 @@ class Site:
         aws = self.aws
         file_systems = [each["Tags"] for each in aws.fsx.describe_file_systems()["FileSystems"]]
         left = [file_systems, aws.dynamodb.list_tables(), aws.sns.list_topics(), aws.logs.describe_log_groups()]
-        assert (self.stacks, self.cloud.groups(), self.name in str(left)) == ({}, [], False)
+        assert (self.stacks, self.clients.groups.find_all(), self.name in str(left)) == ({}, [], False)
         assert not self.has_saved or self._has_checkpoint_in_s3()
 
     def abandon(self):

@@ -8,11 +8,12 @@ import subprocess
 import sys
 import tempfile
 
-from gpuyard.jobs.status import all_jobs
 from gpuyard.node.system import ROOT_VARIABLE
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.jobs import all_jobs
 from gpuyard.sandbox.kill import marked
 from gpuyard.state.job_records import Job, JobSpec, Storage
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from tests.support.accounts import deploy_assembly
 from tests.support.commands import User, eventually, hearing_signals, run
 from tests.support.profiles import ROOT
@@ -47,7 +48,7 @@ def undisturbed_weights(ranks):
 class Yard(User):
     def __init__(self, sandbox, nodes=3, edit=lambda kind, template: None, **edits):
         super().__init__(sandbox)
-        self.cloud = Cloud(self.aws, "demo")
+        self.clients = ClusterClients.of(self.aws, "demo")
         compute = {"instance_type": SMALL_TYPE, "nodes": nodes}
         deploy_assembly(self.aws, variant(**{"compute": compute, "teardown": {"idle_after": "never"}} | edits), edit)
 
@@ -62,9 +63,13 @@ class Yard(User):
     def train(self, *options, pause=0.2):
         return self.run(EXAMPLE, "--detach", "--name", "bytes", *options, "--", *TRAINING, "--pause", pause)
 
+    @functools.cached_property
+    def handle(self):
+        return open_cluster(self.aws, "demo", self.sandbox.clock, print)
+
     @property
     def job(self):
-        return all_jobs(self.cloud, self.sandbox.clock.now())[-1]
+        return all_jobs(self.handle)[-1]
 
     def job_when(self, condition):
         return patiently(lambda: condition(job := self.job) and job)
@@ -96,13 +101,13 @@ class Yard(User):
         patiently(lambda: sum(name.startswith("step-00000020/") for name in self.saved()) == self.job.nodes)
 
     def node(self, rank):
-        return self.sandbox.folder / "nodes" / self.cloud.job_nodes(self.job.id)[rank]
+        return self.sandbox.folder / "nodes" / self.clients.table.job_nodes(self.job.id)[rank]
 
     def processes(self, node, word):
         return [each for each in marked(ROOT_VARIABLE, str(node)) if word in " ".join(each.cmdline())]
 
     def terminate(self, node):
-        self.cloud.replace_node(node.name)
+        self.clients.groups.replace_node(node.name)
         eventually(lambda: not node.exists())
 
     def jobs(self):

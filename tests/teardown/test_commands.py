@@ -116,7 +116,7 @@ def test_a_commands_own_passes_wake_no_pool_since_the_lambda_may_be_gone():
 
 
 @pytest.mark.parametrize(
-    "failing_call", ["tasks", "writers", "links", "export_failures", "start_export", "export_task"]
+    "failing_call", ["tasks", "writers", "associations", "export_failures", "start_export", "export_task"]
 )
 def test_a_release_whose_call_keeps_failing_ends_and_keeps_lustre(failing_call):
     def refuse(name):

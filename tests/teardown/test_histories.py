@@ -10,8 +10,7 @@ from gpuyard.cluster.readiness import Build, Readiness
 from gpuyard.state.job_records import Job
 from gpuyard.state.lease import Lease
 from gpuyard.state.records import PoolState, Release
-from gpuyard.teardown import decide, imports, notify, proof, release
-from gpuyard.teardown import reconciler as run
+from gpuyard.teardown import decide, imports, notify, proof, reconciler, release
 from gpuyard.teardown.policy import Policy
 from gpuyard.util.errors import OperationError
 from tests.support.simulation import EVENTS, World
@@ -62,7 +61,7 @@ def test_dropping_any_rule_is_noticed(rule, monkeypatch):
     assert_some_history_fails()
 
 
-def without_queue_check(cloud, records, lustre, now):
+def without_queue_check(file_systems, records, lustre, now):
     records.save(lustre := dataclasses.replace(lustre, drained_at=now))
     return lustre, 0
 
@@ -80,11 +79,11 @@ def without_teardown(readiness, stacks):
         (decide, "RULES", (decide.held, decide.limit_reached, *decide.RULES[2:])),
         (decide, "_park_unless_prepaid", lambda it, reason, rule, cause: decide.Decision("park", reason, rule, cause)),
         (proof, "never_written", lambda lustre, reports: True),
-        (proof, "link_problem", lambda links: None),
+        (proof, "unavailable_association", lambda links: None),
         (release, "watch_export_queue", without_queue_check),
-        (SimulatedCloud, "export_failures", lambda self, lustre, cursor: ([], None)),
+        (SimulatedCloud, "export_failures", lambda self, file_system_id, since, cursor: ([], None)),
         (proof, "task_problem", lambda task: None),
-        (SimulatedCloud, "writers", lambda self, lustre: [n.id for p in self.world.pools.values() for n in p.nodes]),
+        (SimulatedCloud, "writers", lambda self, group: [n.id for p in self.world.pools.values() for n in p.nodes]),
         (Lease, "require", lambda self: None),
         (Readiness, "_build_step", lambda self, commands, stacks: without_teardown(self, stacks)),
         (imports.ImportStatus, "obstacle", None),
@@ -105,7 +104,7 @@ def test_breaking_a_safeguard_is_noticed(owner, name, broken, monkeypatch):
 @pytest.mark.full
 def test_a_pass_that_ignores_a_commands_operation_is_noticed(monkeypatch):
     """Few histories show it, since a stack in progress keeps a release away too. test_commands.py aims at it."""
-    monkeypatch.setattr(run, "current_operation", lambda records, now: None)
+    monkeypatch.setattr(reconciler, "current_operation", lambda records, now: None)
     assert_some_history_fails(ALL_HISTORIES)
 
 

@@ -1,6 +1,5 @@
 import pytest
 
-from gpuyard.lambdas.lustre_guard import require_proof
 from gpuyard.state.records import LustreState, Release
 from gpuyard.teardown.policy import Policy
 from gpuyard.util.errors import OperationError
@@ -64,7 +63,7 @@ def test_without_proof_lustre_is_kept_with_its_export_on_and_one_alert(fault, wo
     (alert,) = problems(world)
     assert words in alert
     with pytest.raises(OperationError, match="no proof"):
-        require_proof(world.cloud, world.file_system.id)
+        world.require_proof(world.file_system.id)
 
 
 def test_a_blocked_release_is_tried_again_by_itself():
@@ -110,18 +109,18 @@ def test_a_file_system_without_a_sound_record_is_kept(record):
     world.minutes(30)
     assert "record is missing or damaged" in world.record(Release).problem
     with pytest.raises(OperationError, match="no proof"):
-        require_proof(world.cloud, world.file_system.id)
+        world.require_proof(world.file_system.id)
 
 
 def test_the_guard_trusts_a_nodes_report_where_no_pass_ever_ran():
     world = World(Policy("demo", 300, 600, 60))
     pool, file_system = world.add_pool(working=True), world.add_lustre()
-    require_proof(world.cloud, file_system.id)
+    world.require_proof(file_system.id)
     for _ in range(3):
         world.tick()
     pool.nodes.clear()
     with pytest.raises(OperationError, match="no proof"):
-        require_proof(world.cloud, file_system.id)
+        world.require_proof(file_system.id)
 
 
 def test_it_counts_from_the_last_node_where_the_compute_stack_was_deleted_under_it():

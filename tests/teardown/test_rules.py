@@ -145,7 +145,7 @@ def test_the_last_report_of_a_clock_that_ran_ahead_never_turns_fresh():
 
 def test_max_uptime_applies_under_a_hold_and_with_no_reports_at_all():
     def unreadable(name):
-        if name == "reports":
+        if name == "node_reports":
             raise OperationError("throttled")
 
     world = cluster(max_uptime=7200)

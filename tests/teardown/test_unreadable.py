@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from gpuyard.aws import metrics
+from gpuyard.aws.instances import Instances
 from gpuyard.state.records import PoolState
 from gpuyard.teardown.policy import Policy, WarmHours
 from gpuyard.util.errors import OperationError
@@ -154,5 +155,5 @@ def series(cpu_percent=0.1, bytes_each_way=1e6, missing=(), status="Complete"):
 def test_ec2s_metrics_are_held_to_the_agents_own_thresholds(aws, answer, doubt):
     answer_with(aws.cloudwatch, "GetMetricData", answer)
     periods = metrics.required_periods(900, now=1500)
-    loads = metrics.read_loads(aws, "p5.48xlarge", ["i-1"], periods.start, 1500)
+    loads = Instances(aws).loads("p5.48xlarge", ["i-1"], periods.start, 1500)
     assert metrics.doubt_of_idleness(loads, periods) == doubt

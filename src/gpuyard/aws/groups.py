@@ -45,81 +45,93 @@ class Group:
         return sum(not each.leaving for each in self.instances)
 
 
-def find_groups(aws: Aws, cluster: str) -> list[Group]:
-    pages = aws.autoscaling.get_paginator("describe_auto_scaling_groups").paginate(
-        Filters=[{"Name": f"tag:{CLUSTER_TAG}", "Values": [cluster]}]
-    )
-    groups = []
-    for group in (group for page in pages for group in page["AutoScalingGroups"]):
-        tags = {tag["Key"]: tag["Value"] for tag in group.get("Tags", [])}
-        if tags.get(CLUSTER_TAG) == cluster and POOL_TAG in tags:
-            instances = [
-                Instance(each["InstanceId"], each["LifecycleState"], each["ProtectedFromScaleIn"])
-                for each in group.get("Instances", [])
-            ]
-            groups.append(
-                Group(
-                    group["AutoScalingGroupName"],
-                    tags[POOL_TAG],
-                    group["DesiredCapacity"],
-                    instances,
-                    minimum=group.get("MinSize", 0),
-                    maximum=group.get("MaxSize"),
-                    suspended=tuple(each["ProcessName"] for each in group.get("SuspendedProcesses", [])),
+@dataclass(frozen=True)
+class Groups:
+    """The client of one cluster's Auto Scaling groups."""
+
+    aws: Aws
+    cluster: str
+
+    def find_all(self) -> list[Group]:
+        pages = self.aws.autoscaling.get_paginator("describe_auto_scaling_groups").paginate(
+            Filters=[{"Name": f"tag:{CLUSTER_TAG}", "Values": [self.cluster]}]
+        )
+        groups = []
+        for group in (group for page in pages for group in page["AutoScalingGroups"]):
+            tags = {tag["Key"]: tag["Value"] for tag in group.get("Tags", [])}
+            if tags.get(CLUSTER_TAG) == self.cluster and POOL_TAG in tags:
+                instances = [
+                    Instance(each["InstanceId"], each["LifecycleState"], each["ProtectedFromScaleIn"])
+                    for each in group.get("Instances", [])
+                ]
+                groups.append(
+                    Group(
+                        group["AutoScalingGroupName"],
+                        tags[POOL_TAG],
+                        group["DesiredCapacity"],
+                        instances,
+                        minimum=group.get("MinSize", 0),
+                        maximum=group.get("MaxSize"),
+                        suspended=tuple(each["ProcessName"] for each in group.get("SuspendedProcesses", [])),
+                    )
                 )
+        return groups
+
+    def exists(self, name: str) -> bool:
+        """By its name, which also finds a group whose tags were removed."""
+        return bool(
+            self.aws.autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[name])["AutoScalingGroups"]
+        )
+
+    def launch_failure(self, group: Group) -> str | None:
+        """Why the group gets no nodes: its launches are suspended, or one of the latest did not succeed."""
+        if "Launch" in group.suspended:
+            return f"{LAUNCHES_SUSPENDED}; `gpuyard up` resumes them"
+        latest = self.aws.autoscaling.describe_scaling_activities(AutoScalingGroupName=group.name, MaxRecords=10)
+        for activity in latest["Activities"]:
+            # An instance that EC2 accepts and then terminates while it starts leaves a cancelled activity.
+            if activity["StatusCode"] in ("Failed", "Cancelled") and (message := activity.get("StatusMessage")):
+                about_the_key = "KMS" in message or "Client.InternalError" in message
+                return f"{message.rstrip('.')}. {_KEY_ADVICE}" if about_the_key else message
+        return None
+
+    def resize(self, group: Group, nodes: int) -> None:
+        """Sets the size, and lifts whatever would keep the group from reaching it.
+
+        SetDesiredCapacity is preferred, because UpdateAutoScalingGroup may check that the caller could launch the
+        instances itself, and the teardown Lambda cannot.
+        """
+        maximum = max(nodes, group.minimum) if group.maximum is None else group.maximum
+        # As near as the limits allow, so that a refused update below still leaves the fewest nodes billing.
+        allowed = min(max(nodes, group.minimum), maximum)
+        needs_update = allowed != nodes
+        try:
+            self.aws.autoscaling.set_desired_capacity(AutoScalingGroupName=group.name, DesiredCapacity=allowed)
+        except ClientError as error:
+            # Policies that were written for the first release allow only the update.
+            if error_code(error) != "AccessDenied":
+                raise
+            needs_update = True
+        if needs_update:
+            limits: dict[str, Any] = {"MinSize": 0} | ({"MaxSize": nodes} if nodes > maximum else {})
+            self.aws.autoscaling.update_auto_scaling_group(
+                AutoScalingGroupName=group.name, DesiredCapacity=nodes, **limits
             )
-    return groups
+        needed = _PROCESSES_OF_A_RUNNING_POOL if nodes else ("Terminate",)
+        if suspended := [process for process in needed if process in group.suspended]:
+            self.aws.autoscaling.resume_processes(AutoScalingGroupName=group.name, ScalingProcesses=suspended)
 
+    def unprotect(self, group: Group) -> None:
+        """A protected node would outlast a size of zero."""
+        protected = [each.id for each in group.instances if each.protected and each.lifecycle == "InService"]
+        for start in range(0, len(protected), _PROTECTION_BATCH):
+            self.aws.autoscaling.set_instance_protection(
+                AutoScalingGroupName=group.name,
+                InstanceIds=protected[start : start + _PROTECTION_BATCH],
+                ProtectedFromScaleIn=False,
+            )
 
-def group_exists(aws: Aws, name: str) -> bool:
-    """By its name, which also finds a group whose tags were removed."""
-    return bool(aws.autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[name])["AutoScalingGroups"])
-
-
-def launch_failure(aws: Aws, group: Group) -> str | None:
-    """Why the group gets no nodes: its launches are suspended, or one of the latest did not succeed."""
-    if "Launch" in group.suspended:
-        return f"{LAUNCHES_SUSPENDED}; `gpuyard up` resumes them"
-    latest = aws.autoscaling.describe_scaling_activities(AutoScalingGroupName=group.name, MaxRecords=10)
-    for activity in latest["Activities"]:
-        # An instance that EC2 accepts and then terminates while it starts leaves a cancelled activity.
-        if activity["StatusCode"] in ("Failed", "Cancelled") and (message := activity.get("StatusMessage")):
-            about_the_key = "KMS" in message or "Client.InternalError" in message
-            return f"{message.rstrip('.')}. {_KEY_ADVICE}" if about_the_key else message
-    return None
-
-
-def resize(aws: Aws, group: Group, nodes: int) -> None:
-    """Sets the size, and lifts whatever would keep the group from reaching it.
-
-    SetDesiredCapacity is preferred, because UpdateAutoScalingGroup may check that the caller could launch the
-    instances itself, and the teardown Lambda cannot.
-    """
-    maximum = max(nodes, group.minimum) if group.maximum is None else group.maximum
-    # As near as the limits allow, so that a refused update below still leaves the fewest nodes billing.
-    allowed = min(max(nodes, group.minimum), maximum)
-    needs_update = allowed != nodes
-    try:
-        aws.autoscaling.set_desired_capacity(AutoScalingGroupName=group.name, DesiredCapacity=allowed)
-    except ClientError as error:
-        # Policies that were written for the first release allow only the update.
-        if error_code(error) != "AccessDenied":
-            raise
-        needs_update = True
-    if needs_update:
-        limits: dict[str, Any] = {"MinSize": 0} | ({"MaxSize": nodes} if nodes > maximum else {})
-        aws.autoscaling.update_auto_scaling_group(AutoScalingGroupName=group.name, DesiredCapacity=nodes, **limits)
-    needed = _PROCESSES_OF_A_RUNNING_POOL if nodes else ("Terminate",)
-    if suspended := [process for process in needed if process in group.suspended]:
-        aws.autoscaling.resume_processes(AutoScalingGroupName=group.name, ScalingProcesses=suspended)
-
-
-def unprotect(aws: Aws, group: Group) -> None:
-    """A protected node would outlast a size of zero."""
-    protected = [each.id for each in group.instances if each.protected and each.lifecycle == "InService"]
-    for start in range(0, len(protected), _PROTECTION_BATCH):
-        aws.autoscaling.set_instance_protection(
-            AutoScalingGroupName=group.name,
-            InstanceIds=protected[start : start + _PROTECTION_BATCH],
-            ProtectedFromScaleIn=False,
+    def replace_node(self, node: str) -> None:
+        self.aws.autoscaling.terminate_instance_in_auto_scaling_group(
+            InstanceId=node, ShouldDecrementDesiredCapacity=False
         )

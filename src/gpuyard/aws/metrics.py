@@ -15,7 +15,6 @@ from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
 PERIOD = 300
 _DELAY = 2 * PERIOD
 _QUERIES_PER_CALL = 500
-_LOAD_METRICS = (("CPUUtilization", "Maximum"), ("NetworkIn", "Sum"), ("NetworkOut", "Sum"))
 
 # The namespace, the metric, a dimension, its value, and the statistic.
 Query = tuple[str, str, str, str, str]
@@ -61,23 +60,6 @@ def required_periods(length: float, now: float) -> range:
     """The starts of the periods that cover this length of time, up to the last one that EC2 must have published."""
     end = int((now - _DELAY) // PERIOD * PERIOD)
     return range(end - math.ceil(length / PERIOD) * PERIOD, end, PERIOD)
-
-
-def read_loads(
-    aws: Aws, instance_type: str, nodes: Sequence[str], start: float, end: float
-) -> dict[str, dict[float, Load]]:
-    """For each node, the periods for which EC2 has both its CPU and its network."""
-    types: list[Any] = [instance_type]
-    vcpus = aws.ec2.describe_instance_types(InstanceTypes=types)["InstanceTypes"][0]["VCpuInfo"]["DefaultVCpus"]
-    wanted = [("AWS/EC2", name, "InstanceId", node, statistic) for node in nodes for name, statistic in _LOAD_METRICS]
-    series, loads = iter(read_series(aws, wanted, start, end)), {}
-    for node in nodes:
-        cpu, received, sent = next(series), next(series), next(series)
-        loads[node] = {
-            at: Load(cpu[at] / 100 * vcpus, (received[at] + sent[at]) / PERIOD / 2**20)
-            for at in cpu.keys() & received.keys() & sent.keys()
-        }
-    return loads
 
 
 def doubt_of_idleness(loads: Mapping[str, Mapping[float, Load]], periods: range) -> str | None:

@@ -37,15 +37,23 @@ class Reservation:
 _UNLISTED = Reservation("no longer listed", 0, float("inf"))
 
 
-def find_block(aws: Aws, reservation_id: str) -> Reservation:
-    try:
-        listed = aws.ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])["CapacityReservations"]
-    except ClientError as error:
-        if not error_code(error).endswith("NotFound"):
-            raise
-        return _UNLISTED
-    if not listed:
-        return _UNLISTED
-    found = listed[0]
-    ends_at = found["EndDate"].timestamp() if "EndDate" in found else float("inf")
-    return Reservation(found["State"], found["StartDate"].timestamp(), ends_at)
+@dataclass(frozen=True)
+class Reservations:
+    """The client of EC2's Capacity Reservations, which include Capacity Blocks."""
+
+    aws: Aws
+
+    def find(self, reservation_id: str) -> Reservation:
+        try:
+            listed = self.aws.ec2.describe_capacity_reservations(CapacityReservationIds=[reservation_id])[
+                "CapacityReservations"
+            ]
+        except ClientError as error:
+            if not error_code(error).endswith("NotFound"):
+                raise
+            return _UNLISTED
+        if not listed:
+            return _UNLISTED
+        found = listed[0]
+        ends_at = found["EndDate"].timestamp() if "EndDate" in found else float("inf")
+        return Reservation(found["State"], found["StartDate"].timestamp(), ends_at)

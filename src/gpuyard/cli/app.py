@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import sys
 from typing import Annotated
 
@@ -12,10 +12,11 @@ from gpuyard import __version__
 from gpuyard.cli.output import prepare_streams, say, show
 from gpuyard.util.errors import OperationError
 
+# Each command is the function NAME in `gpuyard.cli.commands.NAME`. `--help` lists them under these headings.
 _PANELS = {
-    "Offline": ("offline", "costing", "advising", "sandbox"),
-    "Against an account": ("account", "lifecycle"),
-    "Jobs": ("running", "watching"),
+    "Offline": ("init", "validate", "schema", "synth", "cost", "advise", "sandbox"),
+    "Against an account": ("preflight", "deploy", "status", "up", "park", "hold", "release", "destroy", "sweep"),
+    "Jobs": ("run", "check", "jobs", "logs", "cancel", "shell"),
 }
 
 
@@ -32,7 +33,7 @@ def _options(
 
 
 def build_app(wanted: str | None = None) -> typer.Typer:
-    """With all commands, or only as far as the wanted one, since the others would slow its start."""
+    """Builds the app with only the wanted command, since the others would slow its start, or else with all of them."""
     app = typer.Typer(
         help="One typed profile in, a GPU training cluster on AWS out.",
         epilog="Exit status: 0 done, 1 the operation failed, 2 bad input.",
@@ -42,14 +43,12 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    for panel, modules in _PANELS.items():
-        for module in modules:
-            for command in importlib.import_module(f"gpuyard.cli.{module}").COMMANDS:
-                # What follows `sandbox COMMAND` is that command's own.
-                settings = {"allow_interspersed_args": module != "sandbox"}
-                app.command(rich_help_panel=panel, context_settings=settings)(command)
-                if command.__name__ == wanted:
-                    return app
+    panels = {name: panel for panel, names in _PANELS.items() for name in names}
+    for name in [wanted] if wanted in panels else panels:
+        command = pkgutil.resolve_name(f"gpuyard.cli.commands.{name}:{name}")
+        # What follows `sandbox COMMAND` is that command's own.
+        settings = {"allow_interspersed_args": name != "sandbox"}
+        app.command(rich_help_panel=panels[name], context_settings=settings)(command)
     return app
 
 

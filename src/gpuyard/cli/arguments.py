@@ -30,6 +30,23 @@ Region = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+OnlyPool = Annotated[str | None, typer.Option("--pool", help="Only this pool. By default all.")]
+AtOnce = Annotated[bool, typer.Option("--now", help="Do not wait for working nodes to save their work.")]
+Waive = Annotated[
+    bool, typer.Option("--lose-unexported-files", help="Delete Lustre without proof that its files are in S3.")
+]
+ExportAgain = Annotated[
+    bool,
+    typer.Option(
+        "--export-again", help="Set aside the export failures logged so far; a new export must still succeed."
+    ),
+]
+OnPool = Annotated[str | None, typer.Option("--pool", help="Needed where the cluster has several.")]
+Image = Annotated[str | None, typer.Option(help="A container image with PyTorch, instead of requirements.txt.")]
+ThenPark = Annotated[bool, typer.Option("--park", help="Park the pool once the job has ended and its files are safe.")]
+WhichJob = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="A job's name or id. By default the one that runs, or the last.")
+]
 
 
 def read_profile(file: Path) -> Profile:
@@ -37,6 +54,12 @@ def read_profile(file: Path) -> Profile:
     for warning in loaded.warnings:
         say(str(warning))
     return loaded.profile
+
+
+def announce_new_profile(file: Path) -> None:
+    """Shows the warnings of a profile that a command has just written, and how to try it."""
+    read_profile(file)
+    say(f"Wrote {file}. Try it without an account: gpuyard sandbox -- gpuyard deploy {file}")
 
 
 def checked_region(region: str) -> str:
@@ -80,6 +103,12 @@ def profile_file(cluster: str) -> Path | None:
     return None if re.fullmatch(NAME_PATTERN, cluster) and not Path(cluster).is_file() else Path(cluster)
 
 
+def read_edited_profile(cluster: str) -> Profile | None:
+    """The profile by which CLUSTER names the cluster. None if CLUSTER is the cluster's name."""
+    file = profile_file(cluster)
+    return read_profile(file) if file else None
+
+
 def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
     from gpuyard.operations.preflight.checks import require_account
 
@@ -94,7 +123,7 @@ def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
     return aws, profile.name
 
 
-def find_operator(cluster: str, region: str | None) -> ClusterHandle:
-    from gpuyard.cluster.handle import ClusterHandle
+def open_named_cluster(cluster: str, region: str | None) -> ClusterHandle:
+    from gpuyard.operations.connect import open_cluster
 
-    return ClusterHandle(*find_cluster(cluster, region), Clock.from_environment(), say)
+    return open_cluster(*find_cluster(cluster, region), Clock.from_environment(), say)

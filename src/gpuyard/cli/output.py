@@ -55,9 +55,14 @@ def show(report: str, *, replacing: bool = False) -> None:
     print(_printable_lines(f"{report}\n" if replacing else report), flush=True)
 
 
-def show_job_line(line: str) -> None:
-    """Prints one line of a job's output. Its tabs are kept, since scripts print tables with them."""
-    print("\t".join(printable(part) for part in without_colours(line).split("\t")))
+def print_job_lines(lines: Iterable[str]) -> None:
+    """Prints a job's own lines to standard output, and gpuyard's remarks on the job to standard error."""
+    for line in lines:
+        if line.startswith("gpuyard: "):
+            say(line)
+        else:
+            # Tabs are kept, since scripts print tables with them.
+            print("\t".join(printable(part) for part in without_colours(line).split("\t")), flush=True)
 
 
 def without_colours(line: str) -> str:

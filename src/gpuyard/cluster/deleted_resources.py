@@ -11,9 +11,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from gpuyard.aws.clients import Aws, error_code
 from gpuyard.aws.stacks import Resource, Stack, resources_of
-from gpuyard.cluster.recovery_advice import command_text, rebuilding_text
-from gpuyard.teardown.cloud import Cloud
-from gpuyard.util.names import StackKind
+from gpuyard.cluster.recovery_advice import rebuilding_text
+from gpuyard.util.names import ClusterId, StackKind
 
 _NOT_FOUND = re.compile(r"NotFound|NoSuch|\.Unknown$|^404$")
 _LINK, _ALARM = "AWS::FSx::DataRepositoryAssociation", "AWS::CloudWatch::Alarm"
@@ -80,16 +79,16 @@ def is_deleted(aws: Aws, resource_type: str, name: str) -> bool:
         return isinstance(error, ClientError) and is_not_found(error)
 
 
-def deleted_resources(cloud: Cloud, stacks: Mapping[StackKind, Stack]) -> list[str]:
+def deleted_resources(aws: Aws, cluster: ClusterId, stacks: Mapping[StackKind, Stack]) -> list[str]:
     """One message for each stack that has lost resources, with the commands that bring them back.
 
     They are warnings, because a deletion can be deliberate, as when a transit gateway takes the NAT gateway's place.
     """
     messages = []
     for kind, stack in stacks.items():
-        if stack.was_complete and not stack.busy and (gone := _deleted_from(cloud.aws, kind, stack)):
+        if stack.was_complete and not stack.busy and (gone := _deleted_from(aws, kind, stack)):
             names = ", ".join(f"the {_LOOKUPS[each.type][0]} {each.physical_id}" for each in gone)
-            messages.append(f"{stack.name} has lost {names}. {_advice(cloud, kind, gone)}")
+            messages.append(f"{stack.name} has lost {names}. {_advice(cluster, kind, gone)}")
     return messages
 
 
@@ -106,12 +105,12 @@ def _deleted_from(aws: Aws, kind: StackKind, stack: Stack) -> list[Resource]:
         return [each for each, deleted in zip(resources, answers, strict=True) if deleted]
 
 
-def _advice(cloud: Cloud, kind: StackKind, gone: Collection[Resource]) -> str:
-    advice = f"To repair it, run {rebuilding_text(cloud, kind)}."
+def _advice(cluster: ClusterId, kind: StackKind, gone: Collection[Resource]) -> str:
+    advice = f"To repair it, run {rebuilding_text(cluster, kind)}."
     types = {each.type for each in gone}
     if _LINK in types and "AWS::FSx::FileSystem" not in types:
         advice += (
             " If the release is refused, /fsx/checkpoints or /fsx/work is no longer exported: copy it to S3 from a "
-            f"node, and run {command_text(cloud, 'release', '--lose-unexported-files')}."
+            f"node, and run {cluster.command('release', '--lose-unexported-files')}."
         )
     return advice

@@ -1,25 +1,23 @@
-"""Carries out a person's command on a deployed cluster, and waits for what follows from it.
+"""The handle through which commands read a deployed cluster, take its lease, and wait until it is ready.
 
-While it waits it runs teardown's own passes. So nothing depends on the function being sound, and if this process
-ends early, the function carries on.
+While a command waits, it runs teardown's own passes. So nothing depends on the teardown Lambda being healthy, and if
+the command ends early, the Lambda carries on.
 """
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from gpuyard.aws.clients import Aws
-from gpuyard.aws.stacks import Stack, find_stack, find_stacks
+from gpuyard.aws.stacks import Stack
 from gpuyard.cluster.cdk import deploy_assembly, synthesize
 from gpuyard.cluster.deleted_resources import deleted_resources
 from gpuyard.cluster.deployed import stored_profile
 from gpuyard.cluster.parts import Parts
-from gpuyard.cluster.readiness import Build, Readiness, Wait, require_new_enough, require_not_stuck
-from gpuyard.cluster.recovery_advice import command_text
+from gpuyard.cluster.readiness import Build, Readiness, Wait, require_new_enough
 from gpuyard.cluster.stack_deletion import delete_stack
 from gpuyard.cost.bill import teardown_policy
 from gpuyard.cost.pool_settings import pool_settings
@@ -28,9 +26,12 @@ from gpuyard.profile.prices import lustre_hourly_usd
 from gpuyard.state.lease import LEASE_TIMEOUT_SECONDS, lease
 from gpuyard.state.operation import kept_in_force
 from gpuyard.state.records import CLUSTER, LustreState, Operation, PoolSettings, PoolState, Release
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.state.table import Records
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.commands import Commands, NotYetError, require_room_under_cap
 from gpuyard.teardown.reconciler import Outcome, Reconciler
+from gpuyard.teardown.scheduler import SchedulerTypes, read_workload
+from gpuyard.teardown.workload import Workload
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError, OvertakenError
 from gpuyard.util.names import BUCKET_OUTPUT, FILE_SYSTEM_OUTPUT, StackKind
@@ -49,27 +50,33 @@ def holds_a_cluster(base: Stack | None) -> bool:
 
 
 class ClusterHandle:
+    """A deployed cluster, as a command sees it. `operations.connect.open_cluster` makes one."""
+
     # Times the lease, which every computer must agree on. `clock` may run faster, in the sandbox.
     system_clock = Clock()
     _keep_in_force = staticmethod(kept_in_force)
 
-    def __init__(self, aws: Aws, name: str, clock: Clock, say: Callable[[str], None]) -> None:
-        base = find_stack(aws, name, "base")
-        self.cloud = Cloud(aws, name)
-        if base is None or base.empty:
-            raise OperationError(f"There is no cluster {name} in {aws.region}. Deploy it first, or check --region.")
-        if not holds_a_cluster(base):
-            require_not_stuck(self.cloud, "base", {"base": base})
-            raise OperationError(f"{base.name} is {base.status}. Try again when that has ended.")
-        self.clock, self.say = clock, say
-        self.stored = stored_profile(aws, base)
+    def __init__(
+        self, clients: ClusterClients, schedulers: SchedulerTypes, base: Stack, clock: Clock, say: Callable[[str], None]
+    ) -> None:
+        self.clients, self.schedulers, self.clock, self.say = clients, schedulers, clock, say
+        self.id, self.aws, self.table, self.stacks = clients.id, clients.aws, clients.table, clients.stacks
+        self.stored = stored_profile(self.aws, base)
         self.profile = self.stored.profile
         self.policy = teardown_policy(self.profile)
-        self.parts = Parts(self.cloud)
+        self.parts = Parts(self.aws, self.id, self.table, clients.topic)
         self.outputs = base.outputs
         self.bucket = base.outputs.get(BUCKET_OUTPUT, "")
         self._operation: Operation | None = None
         self._last_wait = ""
+
+    def workload(
+        self, records: Records | None = None, *, job_name: str | None = None, pools_only: bool = False
+    ) -> Workload:
+        """The jobs of all backends, by these control records or by fresh ones. See `read_workload` for the options."""
+        records, now = records or self.table.control(), self.clock.now()
+        workload = read_workload(self.schedulers, self.clients, records, now, job_name=job_name, pools_only=pools_only)
+        return workload.checked_for_command()
 
     def hourly_usd(self, pool: Pool) -> float | None:
         return pool_settings(pool, self.profile.region, "", 0).hourly_usd(pool.nodes)
@@ -85,11 +92,20 @@ class ClusterHandle:
             )
         return [only] if only else names
 
+    def one_pool(self, name: str | None) -> Pool:
+        """The pool that `--pool` names, or the cluster's only one."""
+        names = self.pools(name)
+        if not names:
+            raise InputError(f"{self.profile.name} has no pools, only SageMaker. Add `compute` to its profile.")
+        if len(names) > 1:
+            raise InputError(f"{self.profile.name} has several pools. Give --pool {listing(names)}.")
+        return next(pool for pool in self.profile.compute if pool.name == names[0])
+
     @contextlib.contextmanager
     def commands(self) -> Iterator[Commands]:
-        require_new_enough(self.cloud.stack("teardown"))
-        with lease(self.cloud.table, clock=self.system_clock) as held:
-            commands = Commands(self.cloud, self.policy, held, self.clock.now(), self._operation)
+        require_new_enough(self.stacks.find("teardown"))
+        with lease(self.table, clock=self.system_clock) as held:
+            commands = Commands(self.clients, self.schedulers, self.policy, held, self.clock.now(), self._operation)
             self._restore_records(commands)
             yield commands
 
@@ -100,7 +116,7 @@ class ClusterHandle:
             if records.get_if_readable(PoolSettings, pool.name) is None:
                 records.save(pool_settings(pool, profile.region, commands.groups[pool.name].name, commands.now))
         if profile.storage.lustre and records.get_if_readable(LustreState, CLUSTER) is None:
-            stack = self.cloud.stack("lustre")
+            stack = self.stacks.find("lustre")
             if stack and not stack.busy and FILE_SYSTEM_OUTPUT in stack.outputs:
                 # It counts as written to, so that a release needs the whole proof.
                 lustre = LustreState(
@@ -115,17 +131,17 @@ class ClusterHandle:
 
     def restore_state(self) -> None:
         """Creates the state table, the alert topic and the log groups again, where someone has deleted them."""
-        if not holds_a_cluster(self.cloud.stack("base")):
+        if not holds_a_cluster(self.stacks.find("base")):
             raise OperationError(f"{self.profile.name} has been destroyed meanwhile.")
-        require_new_enough(self.cloud.stack("teardown"))
-        names, restored = self.cloud.names, []
+        require_new_enough(self.stacks.find("teardown"))
+        names, restored = self.id.names, []
         if table_restored := self.parts.restore_table():
             restored.append(f"the table {names.table}, without its jobs, its holds and this month's spend")
         if self.parts.restore_topic(self.profile.alerts.email):
             restored.append(f"the topic {names.topic}, whose subscribers must confirm again")
         logs = [names.node_logs, names.job_logs, names.function_logs]
         # While the file system exists, the absence of its log is evidence that a release must see.
-        if (lustre := self.cloud.stack("lustre")) is None or lustre.never_completed:
+        if (lustre := self.stacks.find("lustre")) is None or lustre.never_completed:
             logs.append(names.lustre_logs)
         restored += [f"the log group {name}" for name in logs if self.parts.restore_log_group(name)]
         for what in restored:
@@ -135,14 +151,14 @@ class ClusterHandle:
                 commands.record_pools()
 
     def warn_of_deleted_resources(self) -> None:
-        for message in deleted_resources(self.cloud, find_stacks(self.cloud.aws, self.cloud.cluster)):
+        for message in deleted_resources(self.aws, self.id, self.stacks.find_all()):
             self.say(f"warning: {message}")
 
-    def one_pass(self, *, act: bool = True, timeout: float = LEASE_TIMEOUT_SECONDS) -> Outcome:
+    def reconcile(self, *, act: bool = True, timeout: float = LEASE_TIMEOUT_SECONDS) -> Outcome:
         if act:
-            require_new_enough(self.cloud.stack("teardown"))
-        with lease(self.cloud.table, timeout, self.system_clock) if act else contextlib.nullcontext() as held:
-            return Reconciler(self.cloud, self.policy, self.clock, held).run()
+            require_new_enough(self.stacks.find("teardown"))
+        with lease(self.table, timeout, self.system_clock) if act else contextlib.nullcontext() as held:
+            return Reconciler(self.clients, self.schedulers, self.policy, self.clock, held).run()
 
     def _wait(self, reason: str) -> None:
         if reason != self._last_wait:
@@ -150,23 +166,23 @@ class ClusterHandle:
         self._last_wait = reason
         self.clock.sleep(_POLL_SECONDS)
 
-    def _pass_until(self, waiting_for: Callable[[Outcome], str | None]) -> Outcome:
+    def reconcile_until(self, waiting_for: Callable[[Outcome], str | None]) -> Outcome:
         troubled = 0
-        while (what := waiting_for(outcome := self.one_pass())) is not None:
+        while (what := waiting_for(outcome := self.reconcile())) is not None:
             troubled = troubled + 1 if outcome.errors and what == self._last_wait else 0
             if troubled == _PASSES_WITH_ERRORS:
                 raise OperationError(f"Nothing is lost, but this cannot go on: {'; '.join(outcome.errors)}")
             self._wait(what)
         return outcome
 
-    def _when_allowed(self, action: Callable[[Commands], T]) -> T:
+    def when_allowed(self, action: Callable[[Commands], T]) -> T:
         """Repeats the action, each time under the lease, until nobody else's work stands in its way."""
         while True:
             try:
                 with self.commands() as commands:
                     return action(commands)
             except NotYetError as obstacle:
-                self.one_pass()
+                self.reconcile()
                 self._wait(str(obstacle))
 
     @contextlib.contextmanager
@@ -178,7 +194,7 @@ class ClusterHandle:
             check(commands)
             return commands, commands.begin_operation(command)
 
-        with self._during(*self._when_allowed(begin)):
+        with self._during(*self.when_allowed(begin)):
             yield
 
     @contextlib.contextmanager
@@ -191,8 +207,8 @@ class ClusterHandle:
             self._operation = None
 
     def require_same_profile(self) -> None:
-        base = self.cloud.stack("base")
-        if base and holds_a_cluster(base) and stored_profile(self.cloud.aws, base) != self.stored:
+        base = self.stacks.find("base")
+        if base and holds_a_cluster(base) and stored_profile(self.aws, base) != self.stored:
             raise OvertakenError(
                 f"Someone has deployed another profile to {self.profile.name} meanwhile, so nothing was changed. "
                 "Repeat this command to see what it would do now."
@@ -202,66 +218,22 @@ class ClusterHandle:
         with self.commands() as commands:
             return commands.hold(pools, seconds)
 
-    def park(
-        self,
-        pools: Collection[str],
-        *,
-        at_once: bool,
-        everything: bool = False,
-        known_jobs: Collection[str] | None = None,
-    ) -> None:
-        """`known_jobs` are the ids of the jobs that the person has agreed to stop. None stops any."""
-        with self.commands() as commands:
-            for job in (each.job for each in self.cloud.live_jobs(commands.records) if known_jobs is not None):
-                if job.pool in pools and job.id not in (known_jobs or ()):
-                    raise OvertakenError(
-                        f"The job {job.spec.name} was submitted to {job.pool} meanwhile, so nothing was changed. "
-                        "Repeat this command to stop that too."
-                    )
-            commands.park(pools, at_once=at_once)
-            if everything:
-                commands.end_warm_pools()
-
-        def waiting_for(outcome: Outcome) -> str | None:
-            records = self.cloud.control()
-            stopping = [pool for pool in pools if (state := records.get(PoolState, pool)) and state.stop]
-            return f"the nodes of {listing(stopping, 'and')} are saving their work" if stopping else None
-
-        self._pass_until(waiting_for)
-        records = self.cloud.control()
-        if up := [pool for pool in pools if (state := records.get(PoolState, pool)) and state.mode == "up"]:
-            raise OvertakenError(f"{listing(up, 'and')} is not parked: someone has run `up` or `run` on it meanwhile.")
-
-    def release(self, *, waive: bool, export_again: bool, at_once: bool) -> None:
-        self.restore_state()
-        if export_again:
-            self.parts.restore_log_group(self.cloud.names.lustre_logs)
-        self._when_allowed(lambda commands: commands.release(waive=waive, export_again=export_again, at_once=at_once))
-        release = self._await_release()
-        if release is None or release.phase != "done":
-            problem = release.problem if release and release.problem else "a pool was started meanwhile"
-            raise OperationError(
-                f"{self.profile.name} is not released, and no file is lost: {problem}.\n"
-                "Fix the cause and try again. --export-again sets logged failures aside and exports once more; "
-                "--lose-unexported-files deletes without proof."
-            )
-
-    def _await_release(self) -> Release | None:
+    def await_release(self) -> Release | None:
         def waiting_for(outcome: Outcome) -> str | None:
             if (release := outcome.release) is None or not release.under_way:
                 return None
             if release.problem and release.deletions_asked > _DELETION_ATTEMPTS:
                 raise OperationError(
                     f"{release.problem}\nIt may still bill. Teardown goes on trying. Fix the cause, and run "
-                    f"{command_text(self.cloud, 'release')}."
+                    f"{self.id.command('release')}."
                 )
             return release.waiting_for or release.phase
 
-        return self._pass_until(waiting_for).release
+        return self.reconcile_until(waiting_for).release
 
     def require_room(self, pools: Collection[str]) -> None:
         if any(pool.name in pools and not pool.prepaid for pool in self.profile.compute):
-            require_room_under_cap(self.policy, self.cloud.control(), self.clock.now())
+            require_room_under_cap(self.policy, self.table.control(), self.clock.now())
 
     def require_startable(self, commands: Commands, pools: Collection[str]) -> None:
         """Refuses before a rebuild what would be refused after it."""
@@ -270,24 +242,6 @@ class ClusterHandle:
         ended = [commands.ended_reservation(pool.name, pool.purchase, pool.reservation_id) for pool in chosen]
         if ended and all(ended):
             raise OperationError("\n".join(filter(None, ended)))
-
-    def up(
-        self, sizes: Mapping[str, int], shown: Mapping[str, int] | None = None, *, accept_partial_import: bool = False
-    ) -> list[str]:
-        """`shown` has the pools' sizes as they were when the person agreed to any loss of nodes."""
-
-        def check(commands: Commands) -> None:
-            self.require_startable(commands, sizes)
-            for pool, group in commands.groups.items() if shown is not None else ():
-                if group.desired > max(sizes.get(pool, group.desired), (shown or {}).get(pool, 0)):
-                    raise OvertakenError(
-                        f"Someone has taken {pool} to {group.desired} nodes meanwhile, so nothing was changed. "
-                        "Repeat this command to see how many of them it would terminate."
-                    )
-
-        return self.when_ready(
-            "up", lambda commands: commands.up(sizes), check, accept_partial_import=accept_partial_import
-        )
 
     def when_ready(
         self,
@@ -304,7 +258,10 @@ class ClusterHandle:
         """
         wanted: dict[StackKind, object] = {"lustre": self.profile.storage.lustre, "compute": self.profile.compute}
         kinds = [kind for kind in wanted if wanted[kind]] if kinds is None else kinds
-        readiness, built = Readiness(self.parts, kinds, self.bucket, accept_partial_import), False
+        readiness = Readiness(
+            self.id, self.stacks, self.clients.file_systems, self.parts, kinds, self.bucket, accept_partial_import
+        )
+        built = False
         with contextlib.ExitStack() as building:
             while True:
                 with self.commands() as commands:
@@ -320,11 +277,11 @@ class ClusterHandle:
                 if isinstance(step, Wait):
                     self._wait(step.reason)
                     if release and release.under_way:
-                        self._await_release()
+                        self.await_release()
                 elif built:
                     raise OperationError(
                         f"Nothing was started, because {listing(step.kinds, 'and')} would have to be rebuilt a second "
-                        f"time. Check this computer's clock, and look at {command_text(self.cloud, 'status')}."
+                        f"time. Check this computer's clock, and look at {self.id.command('status')}."
                     )
                 else:
                     self._rebuild(step)
@@ -332,10 +289,10 @@ class ClusterHandle:
 
     def _rebuild(self, build: Build) -> None:
         self.restore_state()
-        stacks = [self.cloud.names.stack(kind) for kind in build.kinds]
+        stacks = [self.id.names.stack(kind) for kind in build.kinds]
         self.say(f"Rebuilding {listing(stacks, 'and')} from the profile that is stored with the cluster.")
         with tempfile.TemporaryDirectory(prefix="gpuyard-") as folder:
             synthesize(self.stored.write(Path(folder)), assembly := Path(folder, "assembly"))
             if build.replaces_teardown:
-                delete_stack(self.cloud.aws, self.cloud.cluster, "teardown", self.clock, self.say)
+                delete_stack(self.aws, self.id.name, "teardown", self.clock, self.say)
             deploy_assembly(assembly, self.profile.region, stacks)

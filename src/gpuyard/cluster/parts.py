@@ -10,20 +10,29 @@ from dataclasses import dataclass
 
 from botocore.exceptions import ClientError
 
-from gpuyard.aws.clients import error_code
+from gpuyard.aws.alert_topic import AlertTopic
+from gpuyard.aws.clients import Aws, error_code
 from gpuyard.aws.errors import is_denial
-from gpuyard.aws.stacks import Stack, resources_of
+from gpuyard.aws.stacks import Stack, Stacks, resources_of
 from gpuyard.cluster.deleted_resources import is_deleted, is_not_found
 from gpuyard.cluster.deployed import deployed_policy, deployed_profiles
 from gpuyard.profile.unsafe_edits import refusals
+from gpuyard.state.cluster_table import ClusterTable
 from gpuyard.state.records import CLUSTER, TeardownHeartbeat
 from gpuyard.state.table import MissingTableError
-from gpuyard.teardown.cloud import Cloud
 from gpuyard.teardown.policy import Policy
 from gpuyard.util.clock import time_text
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.errors import OperationError
-from gpuyard.util.names import CLUSTER_TAG, EXPIRY_ATTRIBUTE, PARTITION_KEY, REVISION_OUTPUT, SORT_KEY, StackKind
+from gpuyard.util.names import (
+    CLUSTER_TAG,
+    EXPIRY_ATTRIBUTE,
+    PARTITION_KEY,
+    REVISION_OUTPUT,
+    SORT_KEY,
+    ClusterId,
+    StackKind,
+)
 
 _HEARTBEAT_LATE_AFTER = 10 * MINUTE
 _LOG_RETENTION_DAYS = 90
@@ -74,10 +83,15 @@ def _topic_policy(topic: str) -> str:
 
 @dataclass(frozen=True)
 class Parts:
-    cloud: Cloud
+    """Checks and restores the resources of one cluster without which nothing may start."""
+
+    aws: Aws
+    cluster: ClusterId
+    table: ClusterTable
+    topic: AlertTopic
 
     def teardown_fault(self, stack: Stack) -> TeardownFault | None:
-        aws, scheduled = self.cloud.aws, True
+        aws, scheduled = self.aws, True
         with _unless_denied():
             resources = {each.type: each.physical_id for each in resources_of(aws, stack)}
             scheduled = "AWS::Events::Rule" in resources
@@ -88,38 +102,38 @@ class Parts:
                 return fault
         # The first release's Lambda writes no heartbeat.
         if scheduled and REVISION_OUTPUT in stack.outputs:
-            heartbeat = self.cloud.table.get_if_readable(TeardownHeartbeat, CLUSTER)
+            heartbeat = self.table.get_if_readable(TeardownHeartbeat, CLUSTER)
             if heartbeat and time.time() - heartbeat.at > _HEARTBEAT_LATE_AFTER:
                 return TeardownFault(
                     f"the teardown Lambda has not completed a pass since {time_text(heartbeat.at)}; the log group "
-                    f"{self.cloud.names.function_logs} may say why"
+                    f"{self.cluster.names.function_logs} may say why"
                 )
         return None
 
     def _schedule_fault(self, rule: str) -> TeardownFault | None:
         name = rule.rpartition("/")[2]
         try:
-            state = self.cloud.aws.client("events").describe_rule(Name=name)["State"]
+            state = self.aws.client("events").describe_rule(Name=name)["State"]
         except ClientError as error:
             if not is_not_found(error):
                 raise
             return TeardownFault("the teardown Lambda's schedule has been deleted")
         if state == "DISABLED":
-            fix = f"aws events enable-rule --region {self.cloud.region} --name {name}"
+            fix = f"aws events enable-rule --region {self.cluster.region} --name {name}"
             return TeardownFault("the teardown Lambda's schedule is disabled", fix)
         return None
 
     def teardown_has_other_limits(self, stack: Stack, policy: Policy) -> bool:
         """Whether the Lambda goes by an earlier profile than base stores, because a deploy ended between the two."""
-        deployed = deployed_policy(self.cloud.aws, stack)
+        deployed = deployed_policy(self.aws, stack)
         return deployed is not None and deployed.without_rates() != policy.without_rates()
 
     def bucket_is_gone(self, bucket: str) -> bool:
-        return _is_gone(lambda: self.cloud.aws.s3.head_bucket(Bucket=bucket))
+        return _is_gone(lambda: self.aws.s3.head_bucket(Bucket=bucket))
 
     def missing_for_mounting(self, file_system_id: str) -> str | None:
         """The deleted resource without which no node can mount Lustre, if there is one."""
-        aws, parameter = self.cloud.aws, self.cloud.names.lustre_parameter
+        aws, parameter = self.aws, self.cluster.names.lustre_parameter
         if is_deleted(aws, "AWS::FSx::FileSystem", file_system_id):
             return f"The file system {file_system_id}"
         return f"The parameter {parameter}" if is_deleted(aws, "AWS::SSM::Parameter", parameter) else None
@@ -127,7 +141,7 @@ class Parts:
     def edits_that_stacks_lack(self, stacks: Mapping[StackKind, Stack]) -> list[str]:
         """The fields of the stored profile that nodes would contradict, because a deploy ended half way."""
         complete = {kind: stack for kind, stack in stacks.items() if stack.was_complete}
-        profiles = {kind: each.profile for kind, each in deployed_profiles(self.cloud.aws, complete).items()}
+        profiles = {kind: each.profile for kind, each in deployed_profiles(self.aws, complete).items()}
         fields: set[str] = set()
         if lustre := profiles.pop("lustre", None):
             unlinked = profiles["base"].storage.datasets.keys() - lustre.storage.datasets.keys()
@@ -138,15 +152,15 @@ class Parts:
         return sorted(fields)
 
     def topic_is_gone(self) -> bool:
-        return _is_gone(lambda: self.cloud.aws.sns.get_topic_attributes(TopicArn=self.cloud.topic_arn))
+        return _is_gone(lambda: self.aws.sns.get_topic_attributes(TopicArn=self.topic.arn))
 
     def restore_table(self) -> bool:
         """Creates the state table again if it is gone. CloudFormation knows it by its name, and so takes it over."""
         with contextlib.suppress(MissingTableError):
-            self.cloud.control()
+            self.table.control()
             return False
-        dynamodb, name = self.cloud.aws.dynamodb, self.cloud.table.name
-        teardown = self.cloud.stack("teardown")
+        dynamodb, name = self.aws.dynamodb, self.table.name
+        teardown = Stacks(self.aws, self.cluster.name).find("teardown")
         try:
             dynamodb.create_table(
                 TableName=name,
@@ -159,7 +173,7 @@ class Parts:
                 ],
                 BillingMode="PAY_PER_REQUEST",
                 DeletionProtectionEnabled=teardown is not None and REVISION_OUTPUT in teardown.outputs,
-                Tags=[{"Key": CLUSTER_TAG, "Value": self.cloud.cluster}],
+                Tags=[{"Key": CLUSTER_TAG, "Value": self.cluster.name}],
             )
         except ClientError as error:
             if error_code(error) != "ResourceInUseException":
@@ -170,23 +184,25 @@ class Parts:
             TableName=name, TimeToLiveSpecification={"Enabled": True, "AttributeName": EXPIRY_ATTRIBUTE}
         )
         # Without one, a Lambda that is broken as well would never be found late.
-        self.cloud.table.put(TeardownHeartbeat(CLUSTER, time.time()))
+        self.table.put(TeardownHeartbeat(CLUSTER, time.time()))
         return True
 
     def restore_topic(self, emails: Sequence[str]) -> bool:
         if not self.topic_is_gone():
             return False
-        sns, cluster = self.cloud.aws.sns, self.cloud.cluster
-        topic = sns.create_topic(Name=self.cloud.names.topic, Tags=[{"Key": CLUSTER_TAG, "Value": cluster}])["TopicArn"]
+        sns, cluster = self.aws.sns, self.cluster.name
+        topic = sns.create_topic(Name=self.cluster.names.topic, Tags=[{"Key": CLUSTER_TAG, "Value": cluster}])[
+            "TopicArn"
+        ]
         sns.set_topic_attributes(TopicArn=topic, AttributeName="Policy", AttributeValue=_topic_policy(topic))
         for email in emails:
             sns.subscribe(TopicArn=topic, Protocol="email", Endpoint=email)
         return True
 
     def restore_log_group(self, name: str) -> bool:
-        logs = self.cloud.aws.logs
+        logs = self.aws.logs
         if not _is_gone(lambda: logs.describe_log_streams(logGroupName=name, limit=1)):
             return False
-        logs.create_log_group(logGroupName=name, tags={CLUSTER_TAG: self.cloud.cluster})
+        logs.create_log_group(logGroupName=name, tags={CLUSTER_TAG: self.cluster.name})
         logs.put_retention_policy(logGroupName=name, retentionInDays=_LOG_RETENTION_DAYS)
         return True

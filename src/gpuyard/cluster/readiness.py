@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuyard import CLUSTER_REVISION
-from gpuyard.aws.stacks import Stack
+from gpuyard.aws.fsx import Association, FileSystems
+from gpuyard.aws.stacks import Stack, Stacks
 from gpuyard.cluster.parts import Parts, TeardownFault
-from gpuyard.cluster.recovery_advice import command_text, is_replaceable, rebuilding_text, way_out
+from gpuyard.cluster.recovery_advice import is_replaceable, rebuilding_text, way_out
 from gpuyard.state.records import CLUSTER, LustreState, Release
-from gpuyard.teardown.cloud import Association, Cloud
 from gpuyard.teardown.commands import Commands
 from gpuyard.teardown.imports import as_imported, broken_link, import_status, pending_links
 from gpuyard.util.errors import OperationError
-from gpuyard.util.names import EXPORTED_FOLDERS, REVISION_OUTPUT, StackKind
+from gpuyard.util.names import EXPORTED_FOLDERS, REVISION_OUTPUT, ClusterId, StackKind
 from gpuyard.util.wording import listing
 
 _STACKS_OF_NODES: tuple[StackKind, ...] = ("base", "teardown", "lustre", "compute")
@@ -45,35 +45,35 @@ def require_new_enough(teardown: Stack | None) -> None:
         )
 
 
-def require_not_stuck(cloud: Cloud, kind: StackKind, stacks: Mapping[StackKind, Stack]) -> None:
+def require_not_stuck(client: Stacks, kind: StackKind, stacks: Mapping[StackKind, Stack]) -> None:
     """Raises for a failed stack that takes no update, with the way out of its status."""
     stack = stacks[kind]
     if stack.status.endswith("_FAILED") and not is_replaceable(kind, stacks):
-        problem = f"{stack.name} is {stack.status}: {cloud.stack_failure(stack)}"
-        raise OperationError(f"{problem}\n{way_out(cloud, kind, stacks)}")
+        problem = f"{stack.name} is {stack.status}: {client.failure_reason(stack)}"
+        raise OperationError(f"{problem}\n{way_out(ClusterId(client.cluster, client.aws.region), kind, stacks)}")
 
 
-def deleted_bucket_text(cloud: Cloud, bucket: str) -> str:
+def deleted_bucket_text(cluster: ClusterId, bucket: str) -> str:
     return (
-        f"The checkpoint bucket {bucket} has been deleted. Run `aws s3 mb s3://{bucket} --region {cloud.region}`; "
+        f"The checkpoint bucket {bucket} has been deleted. Run `aws s3 mb s3://{bucket} --region {cluster.region}`; "
         "Lustre does not export a file twice, so copy what is still on /fsx to it from a node. Or run "
-        f"{command_text(cloud, 'destroy', '--lose-unexported-files')} and deploy again."
+        f"{cluster.command('destroy', '--lose-unexported-files')} and deploy again."
     )
 
 
 def require_bucket(parts: Parts, bucket: str) -> None:
     if parts.bucket_is_gone(bucket):
-        raise OperationError(f"Nothing was started. {deleted_bucket_text(parts.cloud, bucket)}")
+        raise OperationError(f"Nothing was started. {deleted_bucket_text(parts.cluster, bucket)}")
 
 
-def unfinished_deploy_text(cloud: Cloud, fields: Sequence[str]) -> str:
+def unfinished_deploy_text(cluster: ClusterId, fields: Sequence[str]) -> str:
     return (
         f"The last deploy did not update every stack, so new nodes would not match {listing(fields, 'and')} in the "
-        f"profile. Deploy again, or run {rebuilding_text(cloud, 'compute')}."
+        f"profile. Deploy again, or run {rebuilding_text(cluster, 'compute')}."
     )
 
 
-def require_replaceable(cloud: Cloud, fault: TeardownFault, stacks: Mapping[StackKind, Stack]) -> None:
+def require_replaceable(cluster: ClusterId, fault: TeardownFault, stacks: Mapping[StackKind, Stack]) -> None:
     """Raises unless deleting the teardown stack and creating it again is possible, and is what the fault needs."""
     refusal = f"Nothing was started, because {fault.problem}."
     if fault.fix:
@@ -81,7 +81,7 @@ def require_replaceable(cloud: Cloud, fault: TeardownFault, stacks: Mapping[Stac
     # CloudFormation keeps the teardown stack for as long as Lustre's imports its role.
     if "lustre" in stacks and not stacks["lustre"].empty:
         raise OperationError(
-            f"{refusal} Run {command_text(cloud, 'release')} and repeat this command, which then replaces the Lambda."
+            f"{refusal} Run {cluster.command('release')} and repeat this command, which then replaces the Lambda."
         )
 
 
@@ -89,6 +89,9 @@ def require_replaceable(cloud: Cloud, fault: TeardownFault, stacks: Mapping[Stac
 class Readiness:
     """One command's way to a cluster on which it may start nodes or a job."""
 
+    cluster: ClusterId
+    stacks: Stacks
+    file_systems: FileSystems
     parts: Parts
     # The stacks that the command needs beside base and teardown.
     kinds: Sequence[StackKind]
@@ -98,7 +101,7 @@ class Readiness:
 
     def next_step(self, commands: Commands) -> Wait | Build | None:
         """None when the cluster is ready. Raises where it takes a person."""
-        cloud = commands.cloud
+        cluster = self.cluster
         if other := commands.other_operation():
             return Wait(f"`gpuyard {other.command}` is changing the cluster")
         if (release := commands.records.get(Release, CLUSTER)) and release.under_way:
@@ -106,18 +109,18 @@ class Readiness:
                 commands.abandon_release()
             return Wait("a release is under way; the cluster is rebuilt from S3 when it has ended")
         # Lustre and compute decide whether teardown can be replaced, even where the command needs neither.
-        stacks = {kind: stack for kind in _STACKS_OF_NODES if (stack := cloud.stack(kind))}
+        stacks = {kind: stack for kind in _STACKS_OF_NODES if (stack := self.stacks.find(kind))}
         needed = {kind: stack for kind, stack in stacks.items() if kind in ("base", "teardown", *self.kinds)}
         if "base" not in stacks or stacks["base"].empty:
-            raise OperationError(f"{cloud.cluster} has been destroyed meanwhile. Deploy it again.")
+            raise OperationError(f"{cluster.name} has been destroyed meanwhile. Deploy it again.")
         require_new_enough(stacks.get("teardown"))
         if busy := next((stack for stack in needed.values() if stack.busy), None):
             return Wait(f"{busy.name} is {busy.status}")
         for kind in needed:
-            require_not_stuck(cloud, kind, stacks)
+            require_not_stuck(self.stacks, kind, stacks)
         require_bucket(self.parts, self.bucket)
         if fields := self.parts.edits_that_stacks_lack(needed):
-            raise OperationError(f"Nothing was started. {unfinished_deploy_text(cloud, fields)}")
+            raise OperationError(f"Nothing was started. {unfinished_deploy_text(cluster, fields)}")
         if build := self._build_step(commands, stacks):
             return build
         return self._lustre_step(commands, stacks["teardown"]) if "lustre" in self.kinds else None
@@ -132,22 +135,22 @@ class Readiness:
         if is_replaceable("teardown", stacks):
             return replace(build, replaces_teardown=True)
         if fault := self.parts.teardown_fault(teardown):
-            require_replaceable(commands.cloud, fault, stacks)
+            require_replaceable(self.cluster, fault, stacks)
             return replace(build, replaces_teardown=True)
         return build if missing or self.parts.teardown_has_other_limits(teardown, commands.policy) else None
 
     def _lustre_step(self, commands: Commands, teardown: Stack) -> Wait | Build | None:
-        cloud, records = commands.cloud, commands.records
+        cluster, records = self.cluster, commands.records
         if (lustre := records.get(LustreState, CLUSTER)) is None:
             raise OperationError("The file system's record is missing. Repeat this command, which writes it again.")
         if gone := self.parts.missing_for_mounting(lustre.file_system_id):
-            release = command_text(cloud, "release")
+            release = cluster.command("release")
             raise OperationError(
                 f"{gone} has been deleted or has failed, so no node could mount /fsx. Run {release}, and repeat this "
                 "command."
             )
-        links = cloud.links(lustre.file_system_id)
-        status = import_status(cloud, lustre, links)
+        links = self.file_systems.associations(lustre.file_system_id)
+        status = import_status(self.file_systems, lustre, links)
         if status.problem and REVISION_OUTPUT not in teardown.outputs:
             # Each pass of the first release's Lambda would erase the record of a retry, or of an accepted failure.
             return Build(("teardown",))
@@ -159,17 +162,19 @@ class Readiness:
         return self._retry_import(commands, known, links) if known.import_problem else None
 
     def _retry_import(self, commands: Commands, lustre: LustreState, links: Sequence[Association]) -> Wait:
-        cloud, pending = commands.cloud, pending_links(lustre, links)
+        cluster, pending = self.cluster, pending_links(lustre, links)
         # An import puts S3's version in place of a file that a node has changed and FSx has not yet exported.
         harmless = lustre.writer_seen_at is None or not any(link.folder in EXPORTED_FOLDERS for link in pending)
         if self._import_retried or not harmless or broken_link(pending):
             raise OperationError(
                 f"Nothing was started, because files are missing on /fsx. {lustre.import_problem}.\n"
-                f"The log group {cloud.names.lustre_logs} names them. "
+                f"The log group {cluster.names.lustre_logs} names them. "
                 + ("Fix the cause and repeat this command, which imports again. " if harmless else "")
-                + f"To start without them, run {command_text(cloud, 'up', '--accept-partial-import')}."
+                + f"To start without them, run {cluster.command('up', '--accept-partial-import')}."
             )
         self._import_retried = True
         commands.lease.require()
-        commands.records.save(replace(lustre, import_retry_id=cloud.start_import(lustre.file_system_id, pending)))
+        commands.records.save(
+            replace(lustre, import_retry_id=self.file_systems.start_import(lustre.file_system_id, pending))
+        )
         return Wait(f"{lustre.import_problem}; importing again", is_part_of_building=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.guardduty import remove_guardduty_resources
-from gpuyard.aws.stacks import Stack, failure_reason, find_stack, request_deletion
+from gpuyard.aws.stacks import Stack, Stacks
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import StackKind
@@ -18,11 +18,11 @@ _RETRY_SECONDS = 30
 
 def settled_stack(aws: Aws, cluster: str, kind: StackKind, clock: Clock, say: Callable[[str], None]) -> Stack | None:
     """The stack, once CloudFormation has finished whatever it is doing to it."""
-    if (stack := find_stack(aws, cluster, kind)) and stack.busy:
+    if (stack := Stacks(aws, cluster).find(kind)) and stack.busy:
         say(f"Waiting: {stack.name} is {stack.status}")
     while stack and stack.busy:
         clock.sleep(_POLL_SECONDS)
-        stack = find_stack(aws, cluster, kind)
+        stack = Stacks(aws, cluster).find(kind)
     return stack
 
 
@@ -40,7 +40,7 @@ def delete_stack(
     while stack and first and stack.id == first.id:
         if not stack.busy:
             if attempts:
-                problem = f"{stack.name} could not be deleted: {failure_reason(aws, stack)}"
+                problem = f"{stack.name} could not be deleted: {Stacks(aws, cluster).failure_reason(stack)}"
                 if attempts == _ATTEMPTS:
                     raise OperationError(
                         f"{problem}\nIt may still bill. {advice or 'Fix the cause, and run this again.'}"
@@ -51,8 +51,8 @@ def delete_stack(
             if kind == "base":
                 advice = remove_guardduty_resources(aws, stack, clock, say)
             say(f"Deleting {stack.name}")
-            request_deletion(aws, stack)
+            Stacks(aws, cluster).request_deletion(stack)
             once_requested()
             attempts += 1
         clock.sleep(_POLL_SECONDS)
-        stack = find_stack(aws, cluster, kind)
+        stack = Stacks(aws, cluster).find(kind)

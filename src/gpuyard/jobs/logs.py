@@ -1,25 +1,26 @@
-"""Reads a job's output from CloudWatch Logs."""
+"""Reads a job's output."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from gpuyard.aws.clients import Aws
-from gpuyard.backends.sagemaker.records import LOG_GROUP
-from gpuyard.jobs.status import JobStatus
-from gpuyard.teardown.cloud import Cloud
 
 # One node's lines can become readable after later ones of another.
 _LOOK_BACK_MS = 30_000
 
 
-def log_reader(cloud: Cloud, job: JobStatus, node: int | None = None, since: float = 0) -> LogReader:
-    if job.on == "sagemaker":
-        return LogReader(cloud.aws, LOG_GROUP, f"{job.id}/" if node is None else f"{job.id}/algo-{node + 1}-", since)
-    return LogReader(cloud.aws, cloud.names.job_logs, f"{job.id}/" if node is None else f"{job.id}/node-{node}/", since)
+class LogReader(Protocol):
+    """Reads one job's output, a part at a time."""
+
+    def new_lines(self) -> Iterator[str]:
+        """The lines that no earlier call has returned."""
 
 
-class LogReader:
+class CloudWatchLogReader:
+    """Reads the streams of a log group whose names start with a prefix."""
+
     def __init__(self, aws: Aws, group: str, prefix: str, since: float = 0) -> None:
         self._aws, self._group, self._prefix = aws, group, prefix
         self._from_ms = int(since * 1000)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from gpuyard import runtime
 from gpuyard.hardware.bandwidth import PUBLISHED
 from gpuyard.jobs.package import REQUIREMENTS
 
@@ -39,7 +40,7 @@ class NetworkCheck:
 
 def write_job(folder: Path, instance_type: str, *, installs_torch: bool) -> list[str]:
     """Returns its command."""
-    shutil.copy(Path(__file__).with_name("allreduce.py"), folder)
+    shutil.copy(Path(runtime.__file__).with_name("allreduce.py"), folder)
     if installs_torch:
         (folder / REQUIREMENTS).write_text("torch\n")
     published = PUBLISHED.get(instance_type)

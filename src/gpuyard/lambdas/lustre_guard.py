@@ -9,13 +9,15 @@ import time
 from dataclasses import replace
 
 from gpuyard.aws.clients import Aws
+from gpuyard.aws.fsx import FileSystems
 from gpuyard.lambdas.custom_resource import Event, answer, is_rolling_back
+from gpuyard.state.cluster_table import ClusterTable
 from gpuyard.state.lease import lease
 from gpuyard.state.records import CLUSTER, LustreState, Release
 from gpuyard.teardown import proof
-from gpuyard.teardown.cloud import Cloud
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
+from gpuyard.util.names import ClusterId
 
 # Never another, or CloudFormation would follow an update with a deletion.
 _PHYSICAL_ID = "lustre-guard"
@@ -23,37 +25,39 @@ _PHYSICAL_ID = "lustre-guard"
 
 def handler(event: Event, context: object) -> None:
     def work() -> None:
-        cloud, properties = Cloud(Aws(), event["ResourceProperties"]["Cluster"]), event["ResourceProperties"]
+        aws, properties = Aws(), event["ResourceProperties"]
+        cluster = ClusterId(properties["Cluster"], aws.region)
+        table = ClusterTable(aws, cluster.names.table)
         if event["RequestType"] != "Delete":
-            _record(cloud, properties, event["RequestType"] == "Create", Clock.from_environment().now())
-        elif not is_rolling_back(cloud.aws, event):
-            require_proof(cloud, properties["FileSystemId"])
+            _record(table, properties, event["RequestType"] == "Create", Clock.from_environment().now())
+        elif not is_rolling_back(aws, event):
+            require_proof(cluster, table, FileSystems(aws, cluster.name), properties["FileSystemId"])
 
     answer(event, _PHYSICAL_ID, work)
 
 
-def _record(cloud: Cloud, properties: Event, created: bool, now: float) -> None:
+def _record(table: ClusterTable, properties: Event, created: bool, now: float) -> None:
     identifier = properties["FileSystemId"]
     hourly_usd = float(properties["HourlyUsd"]) if "HourlyUsd" in properties else None
-    with lease(cloud.table):
-        known = cloud.table.get_if_readable(LustreState, CLUSTER)
+    with lease(table):
+        known = table.get_if_readable(LustreState, CLUSTER)
         if known is None or known.file_system_id != identifier:
             # One that an update brings may be an old one, put back by a rollback.
             known = LustreState(CLUSTER, identifier, properties["ClientGroupId"], now)
             known = replace(known, failures_cleared_at=time.time()) if created else replace(known, writer_seen_at=now)
-        cloud.table.put(replace(known, hourly_usd=hourly_usd, export_events=list(properties["ExportEvents"])))
+        table.put(replace(known, hourly_usd=hourly_usd, export_events=list(properties["ExportEvents"])))
 
 
-def require_proof(cloud: Cloud, file_system_id: str) -> None:
-    records = cloud.control()
+def require_proof(cluster: ClusterId, table: ClusterTable, file_systems: FileSystems, file_system_id: str) -> None:
+    records = table.control()
     release, lustre = records.get_if_readable(Release, CLUSTER), records.get_if_readable(LustreState, CLUSTER)
     if release and release.phase == "deleting" and release.waived:
         return
     if lustre and lustre.file_system_id == file_system_id:
-        needs_no_more = proof.is_cleared(release, file_system_id) or proof.never_written(lustre, cloud.reports())
-        if needs_no_more and not cloud.writers(lustre):
+        needs_no_more = proof.is_cleared(release, file_system_id) or proof.never_written(lustre, table.node_reports())
+        if needs_no_more and not file_systems.writers(lustre.client_group_id):
             return
     raise OperationError(
         f"{file_system_id} is kept, because there is no proof that all its files have reached S3. Run "
-        f"`gpuyard release {cloud.cluster} --region {cloud.region}`, which gets the proof and deletes this stack."
+        f"{cluster.command('release')}, which gets the proof and deletes this stack."
     )

@@ -8,14 +8,22 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpuyard.aws.clients import Aws
-from gpuyard.aws.reservations import find_block
+from gpuyard.aws.reservations import Reservations
 from gpuyard.lambdas.custom_resource import Event, answer, is_rolling_back
 from gpuyard.state.lease import lease
-from gpuyard.state.records import CLUSTER, CONTROL_PARTITION, LustreState, PoolSettings, PoolState, Release, Spend
+from gpuyard.state.records import (
+    AWAITING_BLOCK,
+    CLUSTER,
+    CONTROL_PARTITION,
+    LustreState,
+    PoolSettings,
+    PoolState,
+    Release,
+    Spend,
+)
 from gpuyard.state.table import Records, StateTable
 from gpuyard.util.clock import Clock
 
-AWAITING_BLOCK = "it waits for its Capacity Block to begin"
 AWAITING_IMPORT = "it starts when Lustre has imported the list of files from S3"
 
 
@@ -62,7 +70,7 @@ def _register(records: Records, event: Event, creation: str, now: float) -> None
         records.save(state := state.parked(now, "deploy", "released before it had started"))
     # The next block that a team buys is to wake the pool as the first did.
     new_block = block_id if start and block_id != (earlier and earlier.reservation_id) else None
-    if state.mode == "parked" and new_block and find_block(aws, new_block).ahead:
+    if state.mode == "parked" and new_block and Reservations(aws).find(new_block).ahead:
         records.save(state.parked(now, "block-start", AWAITING_BLOCK))
 
 
@@ -73,7 +81,7 @@ def _first_state(
     spend, release = records.get_if_readable(Spend, CLUSTER), records.get_if_readable(Release, CLUSTER)
     if not start:
         return state
-    if block_id and find_block(records.table.aws, block_id).state != "active":
+    if block_id and Reservations(records.table.aws).find(block_id).state != "active":
         return state.parked(now, "block-start", AWAITING_BLOCK)
     if spend and spend.cap_reached and not settings.prepaid:
         return state.parked(now, "deploy", "deployed while the monthly cap was reached")

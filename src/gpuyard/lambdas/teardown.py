@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import time
+
+from botocore.exceptions import ClientError
 
 from gpuyard.aws.clients import Aws
-from gpuyard.lambdas.custom_resource import Event
-from gpuyard.state import table_protection
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.backends.schedulers import SCHEDULERS
+from gpuyard.lambdas.custom_resource import Event, answer
+from gpuyard.state.records import CLUSTER, TeardownHeartbeat
+from gpuyard.state.table import StateTable
+from gpuyard.state.table_protection import set_protection
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.policy import POLICY_VARIABLE, Policy
 from gpuyard.teardown.scheduled import scheduled_pass
 from gpuyard.util import codec
@@ -18,20 +24,20 @@ from gpuyard.util.errors import OperationError
 
 
 @functools.cache
-def _cloud(cluster: str) -> Cloud:
+def _clients(cluster: str) -> ClusterClients:
     """Kept between invocations, since making the clients takes longer than a pass does."""
     logging.basicConfig()
     logging.getLogger("gpuyard").setLevel(logging.DEBUG)
-    return Cloud(Aws(), cluster, unattended=True)
+    return ClusterClients.of(Aws(), cluster)
 
 
 def handler(event: Event | None, context: object) -> None:
     policy = codec.decode(Policy, os.environ[POLICY_VARIABLE])
-    cloud = _cloud(policy.cluster)
+    clients = _clients(policy.cluster)
     if event and "RequestType" in event:
-        table_protection.handle(event, cloud.table)
+        _protect_table(event, clients.table)
         return
-    outcome = scheduled_pass(cloud, policy, Clock.from_environment(), Clock())
+    outcome = scheduled_pass(clients, SCHEDULERS, policy, Clock.from_environment(), Clock())
     for pool, decision in outcome.decisions.items():
         print(f"{pool}: {decision.action}: {decision.reason}")
     if outcome.release and outcome.release.under_way:
@@ -39,3 +45,23 @@ def handler(event: Event | None, context: object) -> None:
     if outcome.errors:
         # Everything else has been handled. Failing now is what reaches the alarm.
         raise OperationError("; ".join(outcome.errors))
+
+
+def _protect_table(event: Event, table: StateTable) -> None:
+    """Serves the custom resource that protects the table.
+
+    Its creation also proves that the Lambda runs, before anything costly exists.
+    """
+
+    def work() -> None:
+        if event["RequestType"] != "Delete":
+            set_protection(table.aws, table.name, enabled=True)
+            table.put(TeardownHeartbeat(CLUSTER, time.time()))
+            return
+        try:
+            set_protection(table.aws, table.name, enabled=False)
+        except ClientError:
+            # This stack must be able to go even so. If the table is still protected, `gpuyard destroy` lifts that.
+            logging.exception("The table's deletion protection could not be lifted")
+
+    answer(event, "table-protection", work)

@@ -5,64 +5,63 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from gpuyard.aws.groups import Group
-from gpuyard.aws.stacks import Stack
+from gpuyard.aws.stacks import Stack, Stacks
 from gpuyard.cluster.parts import Parts
 from gpuyard.cluster.readiness import deleted_bucket_text, unfinished_deploy_text
-from gpuyard.cluster.recovery_advice import building_text, command_text, rebuilding_text, way_out
+from gpuyard.cluster.recovery_advice import building_text, rebuilding_text, way_out
 from gpuyard.state.records import CLUSTER, LustreState, PoolSettings
 from gpuyard.state.table import Records
-from gpuyard.teardown.cloud import Cloud
 from gpuyard.teardown.policy import Policy
-from gpuyard.util.names import BUCKET_OUTPUT, StackKind
+from gpuyard.util.names import BUCKET_OUTPUT, ClusterId, StackKind
 
 
-def stack_problems(cloud: Cloud, stacks: Mapping[StackKind, Stack]) -> Iterator[str]:
+def stack_problems(cluster: ClusterId, client: Stacks, stacks: Mapping[StackKind, Stack]) -> Iterator[str]:
     if "base" not in stacks:
         yield (
-            f"{cloud.names.stack('base')} has been deleted. Run {command_text(cloud, 'destroy')}, which deletes the "
-            f"other stacks, and then {building_text(cloud, 'base')}."
+            f"{cluster.names.stack('base')} has been deleted. Run {cluster.command('destroy')}, which deletes the "
+            f"other stacks, and then {building_text(cluster, 'base')}."
         )
     for kind, stack in stacks.items():
         if stack.failed:
-            yield f"{stack.name}: {cloud.stack_failure(stack).rstrip('.')}. {way_out(cloud, kind, stacks)}"
+            yield f"{stack.name}: {client.failure_reason(stack).rstrip('.')}. {way_out(cluster, kind, stacks)}"
         elif stack.empty:
-            yield f"{stack.name} is still empty. Unless a deploy is running, run {building_text(cloud, kind)}."
+            yield f"{stack.name} is still empty. Unless a deploy is running, run {building_text(cluster, kind)}."
 
 
 def part_problems(
-    cloud: Cloud, stacks: Mapping[StackKind, Stack], control: Records, groups: Mapping[str, Group], policy: Policy
+    parts: Parts, stacks: Mapping[StackKind, Stack], control: Records, groups: Mapping[str, Group], policy: Policy
 ) -> Iterator[str]:
     """For a cluster whose base stack is complete. `control` is empty if the table is gone."""
-    parts, up = Parts(cloud), command_text(cloud, "up")
+    cluster, up = parts.cluster, parts.cluster.command("up")
     yield from _teardown_problems(parts, stacks, has_table=bool(control.items))
     if parts.topic_is_gone():
-        yield f"The alert topic has been deleted, so nobody gets alerts. Run {building_text(cloud, 'compute')}."
+        yield f"The alert topic has been deleted, so nobody gets alerts. Run {building_text(cluster, 'compute')}."
     if parts.bucket_is_gone(bucket := stacks["base"].outputs[BUCKET_OUTPUT]):
-        yield deleted_bucket_text(cloud, bucket)
+        yield deleted_bucket_text(cluster, bucket)
     # While any stack is changing, a deploy may still be on its way to the later ones.
     settled = [] if any(each.busy for each in stacks.values()) else [k for k in stacks if stacks[k].was_complete]
     if "teardown" in settled and parts.teardown_has_other_limits(stacks["teardown"], policy):
         yield (
             f"The last deploy did not update {stacks['teardown'].name}, so an earlier profile's limits and cap are in "
-            f"force. Unless a deploy is running, run {building_text(cloud, 'teardown')}."
+            f"force. Unless a deploy is running, run {building_text(cluster, 'teardown')}."
         )
     if "compute" in settled:
         for pool in (name for name in control.names(PoolSettings) if name not in groups):
-            yield f"The pool {pool} has lost its Auto Scaling group. Run {rebuilding_text(cloud, 'compute')}."
+            yield f"The pool {pool} has lost its Auto Scaling group. Run {rebuilding_text(cluster, 'compute')}."
     if settled and (fields := parts.edits_that_stacks_lack(stacks)):
-        yield unfinished_deploy_text(cloud, fields)
+        yield unfinished_deploy_text(cluster, fields)
     lustre = control.get_if_readable(LustreState, CLUSTER) if "lustre" in stacks else None
     if lustre and lustre.import_problem:
         yield f"{lustre.import_problem}. {up} tries again, or says how to go on."
 
 
 def _teardown_problems(parts: Parts, stacks: Mapping[StackKind, Stack], *, has_table: bool) -> Iterator[str]:
-    cloud, teardown = parts.cloud, stacks.get("teardown")
-    building = building_text(cloud, "teardown")
+    cluster, teardown = parts.cluster, stacks.get("teardown")
+    building = building_text(cluster, "teardown")
     if teardown is None:
         yield f"Nothing stops this cluster: it has no teardown stack. Unless a deploy is running, run {building}."
     elif has_table and teardown.was_complete and not teardown.busy and (fault := parts.teardown_fault(teardown)):
         # CloudFormation keeps the teardown stack for as long as Lustre's imports its role.
-        replacing = rebuilding_text(cloud, "lustre") if "lustre" in stacks else building
+        replacing = rebuilding_text(cluster, "lustre") if "lustre" in stacks else building
         fix = f"`{fault.fix}`" if fault.fix else replacing
         yield f"Nothing stops this cluster: {fault.problem}. Run {fix}."

@@ -1,4 +1,4 @@
-"""Deletes a cluster's stacks, dependants first."""
+"""`gpuyard destroy`: releases a cluster, and deletes its other stacks, dependants first."""
 
 from __future__ import annotations
 
@@ -8,38 +8,51 @@ from collections.abc import Callable
 from botocore.exceptions import ClientError
 
 from gpuyard.aws.clients import Aws
-from gpuyard.aws.stacks import find_stack
-from gpuyard.cluster.handle import ClusterHandle, holds_a_cluster
+from gpuyard.aws.stacks import Stacks
+from gpuyard.cluster.handle import holds_a_cluster
 from gpuyard.cluster.stack_deletion import delete_stack, settled_stack
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.release import ReleaseOptions, refuse_under_a_job, release_and_wait
+from gpuyard.operations.user import User
 from gpuyard.state.table_protection import set_protection
 from gpuyard.util.clock import Clock
-from gpuyard.util.names import Names
+from gpuyard.util.names import BUCKET_OUTPUT, Names
+from gpuyard.util.wording import listing
 
 
-def destroy_cluster(
-    aws: Aws,
-    cluster: str,
-    clock: Clock,
-    say: Callable[[str], None],
-    *,
-    waive: bool = False,
-    export_again: bool = False,
-    at_once: bool = False,
-) -> None:
+def destroy_cluster(aws: Aws, name: str, options: ReleaseOptions, clock: Clock, user: User) -> None:
+    """Says what is deleted, asks, and deletes everything but the checkpoint bucket."""
+    if not (stacks := Stacks(aws, name).find_all()):
+        user.say(f"There is no cluster {name} in {aws.region}, so there is nothing to delete.")
+        return
+    if holds_a_cluster(stacks.get("base")):
+        refuse_under_a_job(open_cluster(aws, name, clock, user.say))
+    user.say(f"This terminates the nodes and deletes {listing((stack.name for stack in stacks.values()), 'and')}.")
+    if "lustre" in stacks:
+        user.say(options.lustre_warning)
+    user.confirm(f"Destroy {name} in {aws.region}?")
+    delete_stacks(aws, name, clock, user.say, options)
+    bucket = stacks["base"].outputs.get(BUCKET_OUTPUT) if "base" in stacks else None
+    user.say(f"Destroyed {name}." + (f" The bucket s3://{bucket} is kept, with all that it holds." if bucket else ""))
+
+
+def delete_stacks(aws: Aws, name: str, clock: Clock, say: Callable[[str], None], options: ReleaseOptions) -> None:
+    """Deletes all of a cluster's stacks, and keeps other commands away meanwhile."""
+    stacks = Stacks(aws, name)
     with contextlib.ExitStack() as exclusive:
         # A base stack that is still being created may hold a cluster, and a deploy, by the time it could be deleted.
-        if holds_a_cluster(settled_stack(aws, cluster, "base", clock, say)):
-            operator = ClusterHandle(aws, cluster, clock, say)
-            operator.restore_state()
-            exclusive.enter_context(operator.exclusive("destroy"))
-            if any(find_stack(aws, cluster, kind) for kind in ("compute", "lustre", "sagemaker")):
-                operator.release(waive=waive, export_again=export_again, at_once=at_once)
-        # Only now, so that nothing costly is ever up without its guard.
+        if holds_a_cluster(settled_stack(aws, name, "base", clock, say)):
+            cluster = open_cluster(aws, name, clock, say)
+            cluster.restore_state()
+            exclusive.enter_context(cluster.exclusive("destroy"))
+            if any(stacks.find(kind) for kind in ("compute", "lustre", "sagemaker")):
+                release_and_wait(cluster, options)
+        # Teardown is deleted only now, so that nothing costly is ever up without it.
         for kind in ("sagemaker", "teardown"):
-            delete_stack(aws, cluster, kind, clock, say)
-        if find_stack(aws, cluster, "base"):
+            delete_stack(aws, name, kind, clock, say)
+        if stacks.find("base"):
             # The teardown stack lifts it as it goes, unless its Lambda was broken. If this fails, the deletion says so.
             with contextlib.suppress(ClientError):
-                set_protection(aws, Names(cluster).table, enabled=False, attempts=1)
+                set_protection(aws, Names(name).table, enabled=False, attempts=1)
         # The record that keeps others waiting goes with the table. From then on the stack's status keeps them away.
-        delete_stack(aws, cluster, "base", clock, say, once_requested=exclusive.close)
+        delete_stack(aws, name, "base", clock, say, once_requested=exclusive.close)

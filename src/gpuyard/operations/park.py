@@ -1,26 +1,102 @@
-"""Takes pools to zero nodes through Auto Scaling alone, for when the state table or the stacks cannot be used."""
+"""`gpuyard park`: takes pools to zero nodes, through Auto Scaling alone if nothing else works."""
 
 from __future__ import annotations
 
-from botocore.exceptions import ClientError
+from collections.abc import Collection, Sequence
 
-from gpuyard.aws import groups
+from botocore.exceptions import BotoCoreError, ClientError
+
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.errors import describe_problem
-from gpuyard.util.errors import OperationError
+from gpuyard.aws.groups import Group, Groups
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.user import User
+from gpuyard.state.records import PoolState
+from gpuyard.teardown.reconciler import Outcome
+from gpuyard.util.clock import Clock
+from gpuyard.util.durations import duration_text
+from gpuyard.util.errors import DeclinedError, InputError, OperationError, OvertakenError
+from gpuyard.util.wording import listing
 
 
-def chosen_groups(aws: Aws, cluster: str, only: str | None) -> list[groups.Group]:
-    return [group for group in groups.find_groups(aws, cluster) if only in (None, group.pool)]
+def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user: User, *, at_once: bool) -> None:
+    """Asks, and parks one pool or all. With `at_once` it also works when the state table or the stacks do not."""
+    has_agreed = False
+    try:
+        cluster = open_cluster(aws, name, clock, user.say)
+        pools = cluster.pools(only_pool)
+        jobs = [job for job in cluster.workload(pools_only=True).jobs if job.pool in pools]
+        for job in jobs:
+            user.say(f"This stops the job {job.name}. `gpuyard run` with --name {job.name} resumes it.")
+        if pools:
+            grace = duration_text(cluster.policy.checkpoint_grace)
+            user.confirm(_question(pools, "at once" if at_once else f"within {grace}"))
+            has_agreed = True
+        known_jobs = None if user.assumes_yes else [job.id for job in jobs]
+        park_pools(cluster, pools, at_once=at_once, everything=only_pool is None, known_jobs=known_jobs)
+    except (InputError, DeclinedError, OvertakenError):
+        raise
+    except (OperationError, BotoCoreError, ClientError) as error:
+        client = Groups(aws, name)
+        if not at_once or not (groups := [group for group in client.find_all() if only_pool in (None, group.pool)]):
+            raise
+        user.say(f"warning: {describe_problem(error)}")
+        user.say("Going through Auto Scaling alone. Any job on these pools is stopped.")
+        pools = [group.pool for group in groups]
+        if not has_agreed:
+            user.confirm(_question(pools, "at once"))
+        _park_groups(client, groups)
+        user.say(f"Parked {listing(pools, 'and')}.")
+        return
+    if pools:
+        user.say(f"Parked {listing(pools, 'and')}.")
+    if cluster.profile.sagemaker and only_pool is None:
+        user.say("Any warm pool on SageMaker is ended. Jobs there go on; `gpuyard cancel` stops one.")
 
 
-def park_groups(aws: Aws, chosen: list[groups.Group]) -> None:
-    """A pass that runs later follows the groups' sizes, as it does after any change in the console."""
+def _question(pools: Sequence[str], when: str) -> str:
+    return f"Terminate the nodes of {listing(pools, 'and')} {when}? What is on their own disks is lost."
+
+
+def park_pools(
+    cluster: ClusterHandle,
+    pools: Collection[str],
+    *,
+    at_once: bool,
+    everything: bool = False,
+    known_jobs: Collection[str] | None = None,
+) -> None:
+    """`known_jobs` are the ids of the jobs that the person has agreed to stop. None stops any."""
+    with cluster.commands() as commands:
+        for job in commands.workload(pools_only=True).jobs:
+            if known_jobs is not None and job.pool in pools and job.id not in known_jobs:
+                raise OvertakenError(
+                    f"The job {job.name} was submitted to {job.pool} meanwhile, so nothing was changed. "
+                    "Repeat this command to stop that too."
+                )
+        commands.park(pools, at_once=at_once)
+        if everything:
+            commands.end_warm_pools()
+
+    def waiting_for(outcome: Outcome) -> str | None:
+        records = cluster.table.control()
+        stopping = [pool for pool in pools if (state := records.get(PoolState, pool)) and state.stop]
+        return f"the nodes of {listing(stopping, 'and')} are saving their work" if stopping else None
+
+    cluster.reconcile_until(waiting_for)
+    records = cluster.table.control()
+    if up := [pool for pool in pools if (state := records.get(PoolState, pool)) and state.mode == "up"]:
+        raise OvertakenError(f"{listing(up, 'and')} is not parked: someone has run `up` or `run` on it meanwhile.")
+
+
+def _park_groups(client: Groups, groups: Sequence[Group]) -> None:
+    """Sets the groups to zero. A later pass follows their sizes, as it does after any change in the console."""
     failures = []
-    for group in chosen:
+    for group in groups:
         try:
-            groups.resize(aws, group, 0)
-            groups.unprotect(aws, group)
+            client.resize(group, 0)
+            client.unprotect(group)
         except ClientError as error:
             failures.append(f"{group.pool} is not parked: {describe_problem(error)}")
     if failures:

@@ -1,168 +1,103 @@
-"""A cluster's state in one report. The field names are the JSON that `gpuyard status --json` prints."""
+"""`gpuyard status`: gathers a cluster's state into one report. It changes nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from gpuyard.aws.clients import Aws
-from gpuyard.aws.groups import Group, Instance
-from gpuyard.aws.stacks import Stack, find_stacks
+from gpuyard.aws.errors import describe_problem
+from gpuyard.aws.groups import Group, Groups, Instance
+from gpuyard.aws.stacks import Stack
+from gpuyard.backends.schedulers import SCHEDULERS
 from gpuyard.cluster.deleted_resources import deleted_resources
-from gpuyard.cluster.deployed import stored_profile
-from gpuyard.cost.bill import teardown_policy
-from gpuyard.jobs.status import JobStatus, job_status, training_job_status
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.jobs.status import JobStatus
 from gpuyard.operations.damage import part_problems, stack_problems
+from gpuyard.operations.jobs import list_jobs
+from gpuyard.operations.status_report import (
+    ClusterStatus,
+    LastDecision,
+    NextAction,
+    NodeStatus,
+    PoolStatus,
+    SageMakerStatus,
+    SpendStatus,
+    State,
+)
 from gpuyard.profile import Pool, Profile, SageMaker
-from gpuyard.state.job_records import Job
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.records import CLUSTER, Decision, LustreState, PoolState, Release, Spend
 from gpuyard.state.table import MissingTableError, R, Records, UnreadableRecordError
-from gpuyard.teardown.cloud import Cloud
-from gpuyard.teardown.observe import SILENT_AFTER, Reports
+from gpuyard.teardown.clients import ClusterClients
+from gpuyard.teardown.observe import SILENT_AFTER
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.release_schedule import release_due
+from gpuyard.teardown.scheduler import read_workload
 from gpuyard.teardown.spend import accrue, running_rate
-from gpuyard.util.clock import iso_time, time_text
+from gpuyard.teardown.workload import Workload
+from gpuyard.util.clock import Clock, iso_time, time_text
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.names import BUCKET_OUTPUT, FILE_SYSTEM_OUTPUT, StackKind
 
-State = Literal["absent", "starting", "running", "parking", "parked", "releasing", "released", "failed"]
 # A cluster is in the first of these that any of its pools is in.
 _POOL_STATES: tuple[State, ...] = ("failed", "starting", "running", "parking", "parked", "released")
 _TEARDOWN_LATE_AFTER = 5 * MINUTE
 
 
-@dataclass(frozen=True)
-class NodeStatus:
-    id: str
-    status: Literal["launching", "booting", "ready", "failed", "unknown", "terminating"]
-    detail: str = ""
-    warnings: list[str] = field(default_factory=list)
-    activity: Literal["active", "setup", "idle", "unknown"] = "unknown"
-    why: str = ""
-    last_active: str | None = None
-
-
-@dataclass(frozen=True)
-class LastDecision:
-    action: str
-    rule: int | None
-    reason: str
-    at: str
-
-
-@dataclass(frozen=True)
-class NextAction:
-    action: Literal["park", "wake", "release"]
-    cause: str
-    at: str
-
-
-@dataclass(frozen=True)
-class PoolStatus:
-    name: str
-    state: State
-    instance_type: str
-    purchase: str
-    nodes: int
-    desired: int
-    ready: int
-    reason: str
-    hold_until: str | None
-    decision: LastDecision | None
-    next_action: NextAction | None
-    instances: list[NodeStatus]
-    # Its latest, which may have ended.
-    job: JobStatus | None
-
-
-@dataclass(frozen=True)
-class SageMakerStatus:
-    instance_type: str
-    purchase: str
-    nodes: int
-    # Those that have not ended, or else the latest.
-    jobs: list[JobStatus]
-    # By the id of the job that left each.
-    warm_pools: list[str]
-
-
-@dataclass(frozen=True)
-class SpendStatus:
-    month: str
-    usd: float
-    hourly_usd: float
-    cap_usd: float | None
-    # The rate once every pool has the nodes that it has asked for, and no others.
-    settled_hourly_usd: float = 0
-
-
-@dataclass(frozen=True)
-class ClusterStatus:
-    name: str
-    region: str
-    state: State
-    pools: list[PoolStatus] = field(default_factory=list)
-    stacks: dict[str, str] = field(default_factory=dict)
-    checkpoints: str | None = None
-    file_system_id: str | None = None
-    spend: SpendStatus | None = None
-    dry_run: bool = False
-    # What a release that is under way waits for.
-    releasing: str | None = None
-    next_action: NextAction | None = None
-    problems: list[str] = field(default_factory=list)
-    sagemaker: SageMakerStatus | None = None
-
-
 def cluster_status(aws: Aws, name: str, now: float, *, every_resource: bool = False) -> ClusterStatus:
     """With `every_resource` it also looks for deleted resources, which takes a call for each."""
-    stacks = find_stacks(aws, name)
-    if not stacks:
+    clients = ClusterClients.of(aws, name)
+    if not (stacks := clients.stacks.find_all()):
         return ClusterStatus(name, aws.region, "absent")
-    cloud, statuses = Cloud(aws, name), {stack.name: stack.status for stack in stacks.values()}
-    problems = list(stack_problems(cloud, stacks))
+    statuses = {stack.name: stack.status for stack in stacks.values()}
+    problems = list(stack_problems(clients.id, clients.stacks, stacks))
     base = stacks.get("base")
     if base is None or not base.was_complete:
         return ClusterStatus(name, aws.region, _cluster_state(stacks, [], None), stacks=statuses, problems=problems)
-    profile = stored_profile(aws, base).profile
-    policy = teardown_policy(profile)
-    try:
-        view = _View(cloud, cloud.control(), cloud.reports(), now, problems)
-    except MissingTableError as error:
-        problems.append(str(error))
-        view = _View(cloud, Records(cloud.table, {}), Reports(), now, problems)
-    groups = {group.pool: group for group in cloud.groups()}
+    cluster = ClusterHandle(clients, SCHEDULERS, base, Clock.from_environment(), problems.append)
+    profile, policy, view = cluster.profile, cluster.policy, _read_view(cluster, now, problems)
+    groups = {group.pool: group for group in clients.groups.find_all()}
     pools = [view.pool(pool, groups.get(pool.name)) for pool in profile.compute]
     release, spend = view.record(Release, CLUSTER), view.record(Spend, CLUSTER)
     if release and release.problem and {"lustre", "compute"} & set(stacks):
         problems.append(f"the last release: {release.problem}")
-    problems += part_problems(cloud, stacks, view.control, groups, policy)
-    problems += deleted_resources(cloud, stacks) if every_resource else []
+    problems += part_problems(cluster.parts, stacks, view.control, groups, policy)
+    problems += deleted_resources(aws, cluster.id, stacks) if every_resource else []
     if "teardown" in stacks and spend and now - spend.at > _TEARDOWN_LATE_AFTER:
-        problems.append(
-            f"teardown has not run since {time_text(spend.at)}; see the log group {cloud.names.function_logs}"
-        )
+        log_group = cluster.id.names.function_logs
+        problems.append(f"teardown has not run since {time_text(spend.at)}; see the log group {log_group}")
     training = view.training(profile.sagemaker) if profile.sagemaker else None
     states = [pool.state for pool in pools] + ([_training_state(training, profile, stacks)] if training else [])
     releasing = (release.waiting_for or release.phase) if release and release.under_way else None
     actions = [pool.next_action for pool in pools] + [None if releasing else view.release(policy, groups, stacks)]
     return ClusterStatus(
-        name,
-        aws.region,
-        _cluster_state(stacks, states, release),
-        pools,
-        statuses,
-        f"s3://{base.outputs[BUCKET_OUTPUT]}/{profile.checkpoint_prefix}/",
-        stacks["lustre"].outputs.get(FILE_SYSTEM_OUTPUT) if "lustre" in stacks else None,
-        view.spend(policy, spend, groups, "lustre" in stacks),
-        policy.dry_run,
-        releasing,
-        min(filter(None, actions), key=lambda action: action.at, default=None),
-        list(dict.fromkeys(problems)),
-        training,
+        name=name,
+        region=aws.region,
+        state=_cluster_state(stacks, states, release),
+        pools=pools,
+        stacks=statuses,
+        checkpoints=f"s3://{base.outputs[BUCKET_OUTPUT]}/{profile.checkpoint_prefix}/",
+        file_system_id=stacks["lustre"].outputs.get(FILE_SYSTEM_OUTPUT) if "lustre" in stacks else None,
+        spend=view.spend(policy, spend, groups, "lustre" in stacks),
+        dry_run=policy.dry_run,
+        releasing=releasing,
+        next_action=min(filter(None, actions), key=lambda action: action.at, default=None),
+        problems=list(dict.fromkeys(problems)),
+        sagemaker=training,
     )
+
+
+def _read_view(cluster: ClusterHandle, now: float, problems: list[str]) -> _View:
+    try:
+        control, reports = cluster.table.control(), cluster.table.node_reports()
+    except MissingTableError as error:
+        problems.append(str(error))
+        control, reports = Records(cluster.table, {}), Reports()
+    jobs = list_jobs(cluster, control, now, with_history=False).jobs
+    workload = read_workload(cluster.schedulers, cluster.clients, control, now)
+    problems += (describe_problem(each.error) for each in workload.unknown)
+    return _View(cluster.clients.groups, control, reports, jobs, workload, now, problems)
 
 
 def _training_state(training: SageMakerStatus, profile: Profile, stacks: Mapping[StackKind, Stack]) -> State:
@@ -187,9 +122,13 @@ def _cluster_state(stacks: Mapping[StackKind, Stack], parts: list[State], releas
 
 @dataclass(frozen=True)
 class _View:
-    cloud: Cloud
+    """What has been read of a cluster. Its methods make the parts of the report, and add to `problems`."""
+
+    groups: Groups
     control: Records
     reports: Reports
+    jobs: Sequence[JobStatus]
+    workload: Workload
     now: float
     problems: list[str]
 
@@ -207,7 +146,11 @@ class _View:
             kind: stack for kind, stack in stacks.items() if kind in ("compute", "lustre")
         }
         try:
-            due = release_due(policy, self.control, list(groups.values()), releasable) if releasable else None
+            due = (
+                release_due(policy, self.control, list(groups.values()), releasable, self.workload)
+                if releasable
+                else None
+            )
         except UnreadableRecordError as error:
             self.problems.append(str(error))
             return None
@@ -216,9 +159,8 @@ class _View:
     def spend(self, policy: Policy, last: Spend | None, groups: Mapping[str, Group], has_lustre: bool) -> SpendStatus:
         """The rates are those of this moment. The sum is the last pass's, which is what the cap goes by."""
         lustre = self.control.get_if_readable(LustreState, CLUSTER) if has_lustre else None
-        jobs = self.cloud.training_jobs(self.control, self.now, lambda job: not job.is_settled)
         present, settled = (
-            running_rate(policy, self.control, nodes, lustre)[0] + sum(job.hourly_usd for job in jobs)
+            running_rate(policy, self.control, nodes, lustre)[0] + self.workload.hourly_usd
             for nodes in (
                 {pool: g.nodes for pool, g in groups.items()},
                 {pool: g.desired for pool, g in groups.items()},
@@ -229,10 +171,14 @@ class _View:
         return SpendStatus(month, round(usd, 2), round(present, 2), policy.monthly_cap_usd, round(settled, 2))
 
     def training(self, settings: SageMaker) -> SageMakerStatus:
-        records = sorted(self.cloud.training_jobs(self.control, self.now), key=lambda job: job.submitted_at)
-        jobs = [training_job_status(job) for job in [job for job in records if job.result is None] or records[-1:]]
-        warm_pools = [job.name for job in records if job.is_warm]
-        return SageMakerStatus(settings.instance_type, settings.purchase, settings.nodes, jobs, warm_pools)
+        jobs = [job for job in self.jobs if job.on == "sagemaker"]
+        return SageMakerStatus(
+            instance_type=settings.instance_type,
+            purchase=settings.purchase,
+            nodes=settings.nodes,
+            jobs=[job for job in jobs if job.is_live] or jobs[-1:],
+            warm_pools=[job.id for job in jobs if job.id in self.workload.warm_job_ids],
+        )
 
     def pool(self, pool: Pool, group: Group | None) -> PoolStatus:
         record = self.record(PoolState, pool.name)
@@ -240,28 +186,22 @@ class _View:
         state, reason = self._pool_state(group, record, nodes)
         decision = record.decision if record and group else None
         return PoolStatus(
-            pool.name,
-            state,
-            pool.instance_type,
-            pool.purchase,
-            pool.nodes,
-            group.desired if group else 0,
-            sum(node.status == "ready" for node in nodes),
-            reason,
-            iso_time(record.hold_until) if record and record.hold_until > self.now else None,
-            LastDecision(decision.action, decision.rule, decision.reason, iso_time(decision.at)) if decision else None,
-            _next_action(decision),
-            nodes,
-            self._job(pool.name, record),
+            name=pool.name,
+            state=state,
+            instance_type=pool.instance_type,
+            purchase=pool.purchase,
+            nodes=pool.nodes,
+            desired=group.desired if group else 0,
+            ready=sum(node.status == "ready" for node in nodes),
+            reason=reason,
+            hold_until=iso_time(record.hold_until) if record and record.hold_until > self.now else None,
+            decision=LastDecision(decision.action, decision.rule, decision.reason, iso_time(decision.at))
+            if decision
+            else None,
+            next_action=_next_action(decision),
+            instances=nodes,
+            job=next((job for job in reversed(self.jobs) if job.pool == pool.name), None),
         )
-
-    def _job(self, pool: str, state: PoolState | None) -> JobStatus | None:
-        try:
-            job = self.control.get(Job, pool)
-            return job_status(self.cloud.snapshot(job), state, self.now) if job else None
-        except UnreadableRecordError as error:
-            self.problems.append(str(error))
-            return None
 
     def _pool_state(self, group: Group | None, record: PoolState | None, nodes: list[NodeStatus]) -> tuple[State, str]:
         if group is None:
@@ -277,7 +217,7 @@ class _View:
             return "failed", f"{failed.id}: {failed.detail}"
         # An instance whose launch is about to be cancelled is listed for a while too.
         in_service = sum(each.lifecycle == "InService" for each in group.instances)
-        return "starting", (self.cloud.launch_failure(group) or "") if in_service < group.desired else ""
+        return "starting", (self.groups.launch_failure(group) or "") if in_service < group.desired else ""
 
     def _node(self, instance: Instance) -> NodeStatus:
         if instance.leaving:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.errors import describe_problem
-from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.connect import open_cluster
 from gpuyard.operations.strays import Stray, stray_file_systems, stray_instances
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
@@ -47,16 +47,12 @@ class Sweep:
     errors: list[str]
 
 
-def _sentence(error: Exception) -> str:
-    return describe_problem(error) if isinstance(error, BotoCoreError | ClientError) else str(error)
-
-
 def judge(aws: Aws, name: str, clock: Clock, *, act: bool) -> ClusterVerdicts:
     try:
-        operator = ClusterHandle(aws, name, clock, lambda message: None)
-        outcome = operator.one_pass(act=act)
+        cluster = open_cluster(aws, name, clock, lambda message: None)
+        outcome = cluster.reconcile(act=act)
     except (OperationError, BotoCoreError, ClientError) as error:
-        return ClusterVerdicts(name, errors=[_sentence(error)])
+        return ClusterVerdicts(name, errors=[describe_problem(error)])
     verdicts = [Verdict(pool, decision.action, decision.reason) for pool, decision in outcome.decisions.items()]
     if outcome.release and outcome.release.under_way:
         verdicts.append(Verdict(None, "release", outcome.release.waiting_for or outcome.release.phase))
@@ -65,7 +61,7 @@ def judge(aws: Aws, name: str, clock: Clock, *, act: bool) -> ClusterVerdicts:
     elif not verdicts and not outcome.errors:
         verdicts.append(Verdict(None, "keep", "it has no pools at present"))
     hourly, month = (outcome.spend.hourly_usd, outcome.spend.usd) if outcome.spend else (None, None)
-    return ClusterVerdicts(name, hourly, month, operator.policy.dry_run, verdicts, outcome.errors)
+    return ClusterVerdicts(name, hourly, month, cluster.policy.dry_run, verdicts, outcome.errors)
 
 
 def sweep_region(aws: Aws, clock: Clock) -> Sweep:
@@ -88,5 +84,19 @@ def sweep_region(aws: Aws, clock: Clock) -> Sweep:
         try:
             strays += search
         except ClientError as error:
-            errors.append(_sentence(error))
+            errors.append(describe_problem(error))
     return Sweep(aws.region, False, [judge(aws, name, clock, act=False) for name in sorted(names)], strays, errors)
+
+
+def apply_sweep(
+    aws: Aws, report: Sweep, clock: Clock, confirm: Callable[[list[str]], None], *, assume_yes: bool
+) -> Sweep:
+    """Acts on a sweep's verdicts, once `confirm` has returned for the names of the clusters that this changes."""
+    due = [cluster.name for cluster in report.clusters if cluster.would_act]
+    if due and not assume_yes:
+        confirm(due)
+    # With --yes every cluster gets a pass, so that a cron job keeps the timers and the spend where the Lambda is down.
+    clusters = [
+        judge(aws, each.name, clock, act=True) if assume_yes or each.name in due else each for each in report.clusters
+    ]
+    return replace(report, applied=True, clusters=clusters)

@@ -34,14 +34,21 @@ _COMPAT = Path("/usr/local/cuda/compat")
 
 
 class FailedError(Exception):
-    """What SageMaker is to give as the reason."""
+    """The job has failed. SageMaker is to give the `fields`, which are for gpuyard, and the message as the reason."""
+
+    def __init__(self, message: str, fields: str = "") -> None:
+        super().__init__(message)
+        self.fields = fields
 
 
-def _failure(who: str, host: str, status: int, lines: list[str]) -> FailedError:
+def _failure(who: str, host: str, status: int, lines: list[str], rank: int | None = None) -> FailedError:
+    """The error for a process that has failed, with as many of its last lines as SageMaker keeps."""
+    fields = f"[gpuyard rank={'' if rank is None else rank} host={host} status={status}] "
+    # The first release's Lambda ignores the fields, and reads the same facts out of this sentence.
     head = f"{who} on {host} ended with status {status}"
-    while len(head) + sum(len(line) + 1 for line in lines) > _FAILURE_CHARACTERS:
+    while len(fields) + len(head) + sum(len(line) + 1 for line in lines) > _FAILURE_CHARACTERS:
         lines = lines[1:]
-    return FailedError("\n".join([head, *lines]))
+    return FailedError("\n".join([head, *lines]), fields)
 
 
 def _address(host: str) -> str:
@@ -182,7 +189,7 @@ class Host:
                 # SageMaker reports the host that ends first, so this one does not wait.
                 first = min(failed, key=lambda each: each["at"])
                 self._pass_output_on()
-                raise _failure(f"rank {first['rank']}", self._name, first["status"], first["lines"])
+                raise _failure(f"rank {first['rank']}", self._name, first["status"], first["lines"], first["rank"])
             if status is not None and self._is_stopping:
                 # Never 0, or a job that spot has interrupted could count as complete.
                 return _STOPPED
@@ -211,7 +218,7 @@ def main() -> int:
         return host.run()
     except FailedError as error:
         (root / "output").mkdir(exist_ok=True)
-        (root / "output/failure").write_text(str(error), encoding="utf-8", errors="replace")
+        (root / "output/failure").write_text(f"{error.fields}{error}", encoding="utf-8", errors="replace")
         print(f"gpuyard: {str(error).splitlines()[0]}", flush=True)
         return 1
 

@@ -29,6 +29,10 @@ HEARTBEAT_SECONDS = 15
 # `run --park`. `retry` is only ever upcoming: the next wake for a job that waits.
 Cause = Literal["hand", "deploy", "idle", "shortage", "cap", "uptime", "block-end", "block-start", "job", "retry"]
 ASKED_FOR: tuple[Cause, ...] = ("hand", "job")
+# A pool that is parked for one of these causes is woken again by teardown, so its job goes on waiting.
+TEMPORARY_CAUSES: tuple[Cause, ...] = ("shortage", "block-start")
+
+AWAITING_BLOCK = "it waits for its Capacity Block to begin"
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,13 @@ class PoolState(Record):
 
     def parked(self, now: float, cause: Cause, reason: str) -> PoolState:
         return self._reset("parked", now, reason, cause)
+
+    def stopping(self, decision: Decision, deadline: float) -> PoolState:
+        """The state in which the pool's nodes are asked to save their work by the deadline."""
+        request = StopRequest(f"{decision.at:.3f}", deadline, decision.reason)
+        return replace(
+            self, mode="stopping", since=decision.at, cause=decision.cause, reason=decision.reason, stop=request
+        )
 
     def _reset(self, mode: Literal["up", "parked"], now: float, reason: str, cause: Cause | None) -> PoolState:
         kept: dict[str, Any] = {key: getattr(self, key) for key in ("created_by", "hold_until", "unknown_fields")}
@@ -255,6 +266,8 @@ class Release(Record):
     deletion_asked_at: float = 0
     # Since when every attempt to go on has raised an error.
     failing_since: float | None = None
+    # What kind of problem `problem` describes. Each kind raises its own alert. The first release leaves it empty.
+    problem_kind: str = ""
 
     @property
     def under_way(self) -> bool:

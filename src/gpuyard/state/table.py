@@ -81,6 +81,10 @@ class Records:
         except UnreadableRecordError:
             return None
 
+    def readable(self, kind: type[R]) -> list[R]:
+        """Every record of this kind, leaving out those that cannot be read."""
+        return [record for name in self.names(kind) if (record := self.get_if_readable(kind, name))]
+
     def save(self, record: Record, *, expires_at: float | None = None) -> None:
         key = _sort_key(type(record), record.name)
         self.items[key] = self.table.put(record, expires_at=expires_at, condition=self._unchanged(key))

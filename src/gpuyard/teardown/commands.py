@@ -9,20 +9,31 @@ from functools import cached_property
 from typing import Any
 
 from gpuyard.aws.groups import Group
-from gpuyard.backends.ec2.scheduler import WAITED_OUT
-from gpuyard.lambdas.pool_registration import AWAITING_BLOCK
 from gpuyard.state.lease import Lease
 from gpuyard.state.operation import begin_operation, current_operation
-from gpuyard.state.records import CLUSTER, Decision, LustreState, Operation, PoolSettings, PoolState, Release, Spend
+from gpuyard.state.records import (
+    AWAITING_BLOCK,
+    CLUSTER,
+    TEMPORARY_CAUSES,
+    Decision,
+    LustreState,
+    Operation,
+    PoolSettings,
+    PoolState,
+    Release,
+    Spend,
+)
 from gpuyard.state.table import Records
-from gpuyard.teardown.cloud import Cloud
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.decide import block_stop_time
 from gpuyard.teardown.observe import reconcile
 from gpuyard.teardown.policy import Policy
-from gpuyard.teardown.reconciler import ask_to_stop
+from gpuyard.teardown.scheduler import SchedulerTypes, no_isolation, observe_all, read_workload
 from gpuyard.teardown.spend import accrue
+from gpuyard.teardown.workload import Workload
 from gpuyard.util.clock import time_text
 from gpuyard.util.errors import OperationError
+from gpuyard.util.names import ClusterId
 from gpuyard.util.wording import count
 
 
@@ -39,15 +50,20 @@ def require_room_under_cap(policy: Policy, records: Records, now: float) -> None
         )
 
 
-def require_no_live_job(cloud: Cloud, records: Records, now: float) -> None:
-    for name, place in cloud.live_job_names(records, now).items():
-        cancel = f"gpuyard cancel {cloud.cluster} {name} --region {cloud.region}"
-        raise OperationError(f"The job {name} has not ended on {place}, so nothing was changed. First run: {cancel}")
+def require_no_live_job(cluster: ClusterId, workload: Workload) -> None:
+    for job in workload.jobs:
+        cancel = f"gpuyard cancel {cluster.name} {job.name} --region {cluster.region}"
+        raise OperationError(
+            f"The job {job.name} has not ended on {job.place}, so nothing was changed. First run: {cancel}"
+        )
 
 
 @dataclass
 class Commands:
-    cloud: Cloud
+    """The changes that a person can make to a cluster within one lease."""
+
+    clients: ClusterClients
+    schedulers: SchedulerTypes
     policy: Policy
     lease: Lease
     now: float
@@ -56,11 +72,15 @@ class Commands:
 
     @cached_property
     def records(self) -> Records:
-        return self.cloud.control()
+        return self.clients.table.control()
 
     @cached_property
     def groups(self) -> dict[str, Group]:
-        return {group.pool: group for group in self.cloud.groups()}
+        return {group.pool: group for group in self.clients.groups.find_all()}
+
+    def workload(self, *, pools_only: bool = False) -> Workload:
+        workload = read_workload(self.schedulers, self.clients, self.records, self.now, pools_only=pools_only)
+        return workload.checked_for_command()
 
     def _state(self, pool: str) -> PoolState:
         """A person's command may write over a damaged record, which a pass never does."""
@@ -95,7 +115,7 @@ class Commands:
         """Why the pool cannot start, if its reservation or Capacity Block is over."""
         if reservation_id is None:
             return None
-        block = self.cloud.block(reservation_id)
+        block = self.clients.reservations.find(reservation_id)
         if purchase == "capacity-block" and (block.ended or self.now >= block_stop_time(block, self.policy)):
             return (
                 f"The Capacity Block of {pool} is over ({reservation_id}). Put the next one's id in the profile, "
@@ -112,13 +132,13 @@ class Commands:
         if (release := self.records.get(Release, CLUSTER)) and release.under_way:
             raise NotYetError("a release is under way")
         self.require_no_other_operation()
-        for job in (snapshot.job for snapshot in self.cloud.live_jobs(self.records)):
-            if sizes.get(job.pool, job.nodes) < job.nodes:
-                raise OperationError(f"The job {job.spec.name} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
+        for job in self.workload(pools_only=True).jobs:
+            if job.pool and sizes.get(job.pool, job.nodes) < job.nodes:
+                raise OperationError(f"The job {job.name} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
         pools, refused = [], []
         for pool in sizes:
             if pool not in self.groups or (settings := self.records.get(PoolSettings, pool)) is None:
-                remedy = f"gpuyard release {self.policy.cluster} --region {self.cloud.region}"
+                remedy = f"gpuyard release {self.policy.cluster} --region {self.clients.id.region}"
                 refused.append(
                     f"The pool {pool} has no Auto Scaling group. If the deploy that added it has failed, deploy again. "
                     f"Otherwise run `{remedy}`, and then `up` again."
@@ -139,7 +159,10 @@ class Commands:
 
     def _start(self, settings: PoolSettings, nodes: int) -> str:
         pool, state, group = settings.name, self._state(settings.name), self.groups[settings.name]
-        if settings.purchase == "capacity-block" and (block := self.cloud.block(str(settings.reservation_id))).ahead:
+        if (
+            settings.purchase == "capacity-block"
+            and (block := self.clients.reservations.find(str(settings.reservation_id))).ahead
+        ):
             self.records.save(state.parked(self.now, "block-start", AWAITING_BLOCK))
             return f"{pool} will start when its Capacity Block begins, at {time_text(block.starts_at)}."
         if state.mode != "up":
@@ -151,7 +174,7 @@ class Commands:
                 state = replace(state, short_since=self.now, grown_at=self.now)
         self.records.save(state)
         self.lease.require()
-        self.cloud.resize(group, nodes)
+        self.clients.groups.resize(group, nodes)
         return f"{pool} has asked for {count(nodes, 'node')}."
 
     def park(self, pools: Collection[str], *, at_once: bool = False) -> None:
@@ -160,8 +183,8 @@ class Commands:
             state = self._state(pool)
             # A stop for idleness is taken over, so that a later hold does not call this one off.
             if state.mode == "up" or (state.stop and (deadline < state.stop.deadline or state.cause == "idle")):
-                state = ask_to_stop(state, Decision("stop", "parked by hand", None, "hand", self.now), deadline)
-            elif state.cause in WAITED_OUT:
+                state = state.stopping(Decision("stop", "parked by hand", None, "hand", self.now), deadline)
+            elif state.cause in TEMPORARY_CAUSES:
                 state = state.parked(self.now, "hand", "parked by hand")
             elif state.awaits_import:
                 # The cause stays, since it says that no node has written to Lustre.
@@ -169,8 +192,11 @@ class Commands:
             self.records.save(state)
 
     def end_warm_pools(self) -> None:
-        for job in (job for job in self.cloud.training_jobs(self.records, self.now) if job.is_warm):
-            self.cloud.end_warm_pool(job.name)
+        """Stops whatever jobs that have ended have left billing outside the pools."""
+        schedulers = [kind(self.clients, self.records, self.now) for kind in self.schedulers]
+        observe_all(schedulers).checked_for_command()
+        for scheduler in schedulers:
+            scheduler.stop_billing(None, no_isolation)
 
     def hold(self, pools: Collection[str], seconds: float) -> dict[str, PoolState]:
         """Replaces any earlier hold, so a length of zero lifts it."""
@@ -195,6 +221,7 @@ class Commands:
                     phase="restoring",
                     phase_since=self.now,
                     problem=problem,
+                    problem_kind="abandoned",
                     failing_since=None,
                     deletions_asked=0,
                     cleared_file_system_id=None,
@@ -206,7 +233,7 @@ class Commands:
         if earlier and earlier.phase == "restoring":
             raise NotYetError("an earlier release is being undone")
         self.require_no_other_operation()
-        require_no_live_job(self.cloud, self.records, self.now)
+        require_no_live_job(self.clients.id, self.workload())
         self.end_warm_pools()
         self.park({*self.groups, *self.records.names(PoolState)}, at_once=at_once)
         if export_again and (lustre := self.records.get(LustreState, CLUSTER)):

@@ -9,20 +9,12 @@ from gpuyard.aws.reservations import Reservation
 from gpuyard.state.records import ASKED_FOR, Cause, Decision, PoolSettings, PoolState, SubstitutePoolState, Upcoming
 from gpuyard.teardown.observe import PoolFacts
 from gpuyard.teardown.policy import DEFAULT_START_TIMEOUT, Policy, warning_lead
+from gpuyard.teardown.workload import Demand
 from gpuyard.util.clock import time_text
 from gpuyard.util.durations import DAY, MINUTE, duration_text
 
 # One pass to ask the nodes, one to park them, and a minute for them to shut down.
 _BLOCK_MARGIN = 3 * MINUTE
-
-
-@dataclass(frozen=True)
-class WaitingJob:
-    nodes: int
-    # When to try again, if the pool is parked for lack of nodes. None once it has been tried too often.
-    retry_at: float | None
-    # While it runs. A hang that leaves the GPUs idle is then for the job to restart, not for the pool to be parked.
-    stall_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +29,8 @@ class Situation:
     cap_at: float | None = None
     # What EC2 answered to a launch that failed.
     launch_failure: str | None = None
-    # The pool's job, if it has one that has not ended.
-    job: WaitingJob | None = None
+    # What the pool's jobs need, if it has any that have not ended.
+    demand: Demand | None = None
     # False if the pool's job cannot be read, or is being cancelled.
     surely_no_job: bool = True
     # The reservation of a pool that is bought that way, while the pool is up.
@@ -59,6 +51,13 @@ class Situation:
         return self.cap_at is not None and self.now >= self.cap_at
 
     @property
+    def retry_at(self) -> float | None:
+        """When a pool that was parked for lack of nodes is woken again for the jobs that wait for it."""
+        if self.demand is None or self.demand.retry_after is None:
+            return None
+        return self.state.since + self.demand.retry_after
+
+    @property
     def first_start_called_off(self) -> str | None:
         """Why a pool that waits for Lustre's import waits no longer. Its start would come when nobody expects it."""
         if self.import_failed:
@@ -72,7 +71,7 @@ class Situation:
         """Since when a parked pool would have been woken, if it were not for `start_obstacle`."""
         if self.state.mode != "parked" or not self.start_obstacle or _while_parked(self).action != "wake":
             return None
-        return max(self.state.since, self.block.starts_at if self.block else 0, (self.job and self.job.retry_at) or 0)
+        return max(self.state.since, self.block.starts_at if self.block else 0, self.retry_at or 0)
 
     @property
     def metrics_may_decide(self) -> bool:
@@ -115,8 +114,8 @@ class Situation:
     @property
     def idle_due(self) -> float | None:
         limit = self.policy.idle_after
-        if limit is not None and self.job and self.job.stall_timeout:
-            limit += self.job.stall_timeout
+        if limit is not None and self.demand and self.demand.stall_timeout:
+            limit += self.demand.stall_timeout
         # No warning goes out during a blind spell, so one is due after it.
         return None if limit is None else max(self.idle_since + limit, self.state.sighted_at + warning_lead(limit))
 
@@ -221,9 +220,11 @@ def idle(it: Situation) -> Decision | None:
     if it.idle_due is None or it.now < it.idle_due:
         return None
     reason = f"idle for {duration_text(it.now - it.idle_since)}"
-    if it.job and it.facts.ready < it.job.nodes:
+    if it.demand and it.facts.ready < it.demand.nodes:
         # The job is not to be stopped for waiting, whichever of the two clocks runs out first.
-        return _park_unless_prepaid(it, f"{reason} with {it.facts.ready} of {it.job.nodes} nodes ready", 6, "shortage")
+        return _park_unless_prepaid(
+            it, f"{reason} with {it.facts.ready} of {it.demand.nodes} nodes ready", 6, "shortage"
+        )
     return _park_unless_prepaid(it, reason, 6, "idle")
 
 
@@ -270,10 +271,10 @@ def _while_stopping(it: Situation) -> Decision:
 def _while_parked(it: Situation) -> Decision:
     if it.state.awaits_import and not it.first_start_called_off:
         return Decision("wake", "first deployed")
-    if it.state.cause == "shortage" and it.job and it.job.retry_at is not None and not it.capped:
-        if it.now >= it.job.retry_at:
+    if it.state.cause == "shortage" and it.retry_at is not None and not it.capped:
+        if it.now >= it.retry_at:
             return Decision("wake", "a job waits for it")
-        return Decision("keep", f"parked: {it.state.reason}", upcoming=[Upcoming("retry", it.job.retry_at)])
+        return Decision("keep", f"parked: {it.state.reason}", upcoming=[Upcoming("retry", it.retry_at)])
     if it.state.cause != "block-start" or it.block is None:
         return Decision("keep", f"parked: {it.state.reason}")
     if it.block.state == "active" and it.now < block_stop_time(it.block, it.policy):

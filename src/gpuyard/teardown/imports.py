@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpuyard.aws.fsx import Association, FileSystems, Task
 from gpuyard.state.records import LustreState
-from gpuyard.teardown.cloud import Association, Cloud, Task
 from gpuyard.util.durations import MINUTE
 
 # FSx's guide says that the task starts once the link is available. This bounds the wait for one that is never listed.
@@ -42,13 +42,13 @@ def broken_link(links: Sequence[Association]) -> Association | None:
     return next((link for link in links if link.lifecycle in ("FAILED", "MISCONFIGURED")), None)
 
 
-def import_status(cloud: Cloud, lustre: LustreState, links: Sequence[Association]) -> ImportStatus:
+def import_status(file_systems: FileSystems, lustre: LustreState, links: Sequence[Association]) -> ImportStatus:
     if not (pending := pending_links(lustre, links)):
         # A link whose import failed may have been removed since.
         return ImportStatus(replace(lustre, import_problem="", import_retry_id=None))
     # A task does not name its link, so tasks and links are matched by their age and their number.
     oldest = max(link.age for link in pending) + MINUTE
-    tasks = [task for task in cloud.tasks(lustre.file_system_id) if task.is_import and task.age <= oldest]
+    tasks = [task for task in file_systems.tasks(lustre.file_system_id) if task.is_import and task.age <= oldest]
     if running := next((task for task in tasks if task.is_running), None):
         return ImportStatus(lustre, f"Lustre is importing the list of files from S3 ({running.id})")
     if len(tasks) < len(pending):

@@ -19,16 +19,22 @@ def update_notice(records: Records, state: PoolState, alerts: Sequence[Alert], n
 
 
 class Ledger:
-    """The alerts that were sent and whose events still last, or may last because they could not be judged."""
+    """The record of the alerts that were sent and whose events still last, or could not be checked."""
 
-    def __init__(self, records: Records, alerts: Sequence[Alert], unjudged_prefixes: Sequence[str], now: float) -> None:
+    def __init__(
+        self, records: Records, alerts: Sequence[Alert], unchecked_prefixes: Sequence[str], now: float
+    ) -> None:
         self._records, self._now = records, now
         self._earlier = records.get_if_readable(SentAlerts, CLUSTER) or SentAlerts(CLUSTER)
         lasting = {alert.key for alert in alerts}
-        self._keys = {key for key in self._earlier.keys if key in lasting or key.startswith(tuple(unjudged_prefixes))}
-        # The first release did not record when it sent an alert, so the interval then counts from now.
+        self._keys = {key for key in self._earlier.keys if key in lasting or key.startswith(tuple(unchecked_prefixes))}
+        # The first release does not record when it sent an alert, which tells its keys from those written here.
+        sent_by_first_release = set(self._earlier.keys) - set(self._earlier.sent_at)
+        self._keys |= {alert.key for alert in alerts if alert.first_release_key in sent_by_first_release}
+        # The interval of an alert that it sent counts from now.
         self._sent_at = {alert.key: now for alert in alerts if alert.repeat_after and alert.key in self._keys}
         self._sent_at |= {key: at for key, at in self._earlier.sent_at.items() if key in self._keys}
+        self._first_release_keys = {alert.key: alert.first_release_key for alert in alerts if alert.first_release_key}
 
     def is_due(self, alert: Alert) -> bool:
         if alert.key not in self._keys:
@@ -41,5 +47,8 @@ class Ledger:
             self._sent_at[alert.key] = self._now
 
     def save(self) -> None:
-        if (sent := replace(self._earlier, keys=sorted(self._keys), sent_at=self._sent_at)) != self._earlier:
+        # So that the first release's Lambda does not send again what has been sent here.
+        aliases = {alias: self._sent_at[key] for key, alias in self._first_release_keys.items() if key in self._sent_at}
+        sent = replace(self._earlier, keys=sorted(self._keys | set(aliases)), sent_at=self._sent_at | aliases)
+        if sent != self._earlier:
             self._records.save(sent)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from gpuyard.aws.groups import Group
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.records import HEARTBEAT_SECONDS, NodeReport, PoolState
 from gpuyard.util.durations import HOUR, MINUTE, duration_text
 
@@ -15,15 +16,6 @@ LONG_TELEMETRY_GAP = 5 * MINUTE
 _REPLACED_WITHIN = 3 * HEARTBEAT_SECONDS
 # A first boot's setup is work for as long as a node lets it run.
 _SETUP_COUNTS_FOR = 2 * HOUR + 30 * MINUTE
-
-
-@dataclass(frozen=True)
-class Reports:
-    """The node partition as it was read."""
-
-    by_instance: Mapping[str, NodeReport] = field(default_factory=dict)
-    damaged: frozenset[str] = frozenset()
-    readable: bool = True
 
 
 @dataclass(frozen=True)

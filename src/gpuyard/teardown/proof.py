@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from gpuyard.aws.fsx import Association, ExportTask
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.records import LustreState, Release
-from gpuyard.teardown.cloud import Association, ExportTask
-from gpuyard.teardown.observe import Reports
 from gpuyard.util.durations import HOUR
 from gpuyard.util.names import EXPORTED_FOLDERS
 
@@ -22,11 +23,27 @@ def exporting_links(links: Sequence[Association]) -> list[Association]:
     return [link for link in links if link.folder in EXPORTED_FOLDERS]
 
 
-def link_problem(links: Sequence[Association]) -> str | None:
+@dataclass(frozen=True)
+class UnavailableAssociation:
+    """An exported folder whose data repository association is missing, or is not available."""
+
+    folder: str
+    # FSx's lifecycle state, or MISSING.
+    lifecycle: str
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.lifecycle in ("CREATING", "UPDATING")
+
+    def __str__(self) -> str:
+        return f"the link of /fsx/{self.folder} to S3 is {self.lifecycle.lower()}"
+
+
+def unavailable_association(links: Sequence[Association]) -> UnavailableAssociation | None:
     lifecycles = {link.folder: link.lifecycle for link in links}
     for folder in EXPORTED_FOLDERS:
-        if (lifecycle := lifecycles.get(folder, "missing")) != "AVAILABLE":
-            return f"the link of /fsx/{folder} to S3 is {lifecycle.lower()}"
+        if (lifecycle := lifecycles.get(folder, "MISSING")) != "AVAILABLE":
+            return UnavailableAssociation(folder, lifecycle)
     return None
 
 

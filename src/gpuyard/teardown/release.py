@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
-from gpuyard.aws.stacks import Stack
+from gpuyard.aws.fsx import FileSystems, MissingEventLogError
+from gpuyard.aws.groups import Groups
+from gpuyard.aws.stacks import Stack, Stacks
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.lease import Lease
 from gpuyard.state.records import CLUSTER, LustreState, Release, ReleasePhase
 from gpuyard.state.table import Records
 from gpuyard.teardown import proof
-from gpuyard.teardown.cloud import Cloud, MissingEventLogError
-from gpuyard.teardown.observe import Reports
 from gpuyard.util.durations import HOUR, MINUTE, duration_text
 from gpuyard.util.names import EXPORTED_FOLDERS, FILE_SYSTEM_OUTPUT
 from gpuyard.util.wording import listing
@@ -27,16 +28,47 @@ COPY_TIMEOUT = 12 * HOUR
 RETRY_DELETION_AFTER = 2 * MINUTE
 _LONGEST_RETRY_WAIT = HOUR
 
+# The values of `Release.problem_kind`. They are stored as plain text, so that a later release can add some.
+ProblemKind = Literal[
+    "errors",
+    "stack-busy",
+    "nodes-left",
+    "compute-not-deleted",
+    "other-task",
+    "no-record",
+    "writers",
+    "association",
+    "no-queue-metric",
+    "export-queue",
+    "no-event-log",
+    "long-event-log",
+    "export-failures",
+    "export-not-paused",
+    "slow-export-task",
+    "export-task-failed",
+    "late-writer",
+    "export-not-resumed",
+    "lustre-not-deleted",
+    "abandoned",
+]
+
 
 @dataclass
 class Releaser:
-    cloud: Cloud
+    """Moves one release through its phases, as far as one pass can."""
+
+    stacks: Stacks
+    groups: Groups
+    file_systems: FileSystems
     records: Records
     lease: Lease
     reports: Reports
     now: float
     release: Release
     checkpoint_grace: float
+    region: str
+    # Whether the caller is the teardown Lambda, and not a person's command.
+    unattended: bool
     # Why the release is no longer wanted, if so.
     reason_to_cancel: str | None = None
 
@@ -63,7 +95,7 @@ class Releaser:
         """A phase's own time limit is never reached if a call before it keeps raising, so errors have one too."""
         since = self.release.failing_since or self.now
         if self.now - since > TIMEOUT and self.release.phase != "restoring":
-            self._give_up(f"every attempt to go on has failed for {duration_text(TIMEOUT)}: {error}")
+            self._give_up("errors", f"every attempt to go on has failed for {duration_text(TIMEOUT)}: {error}")
         else:
             self._save(failing_since=since)
 
@@ -76,38 +108,46 @@ class Releaser:
         fresh = {"waiting_for": "", "deletions_asked": 0, "log_cursor": None, "cleared_file_system_id": None}
         self._save(phase=phase, phase_since=self.now, failing_since=None, **fresh | changes)
 
-    def _give_up(self, problem: str) -> None:
-        """Without a problem, the release is only called off."""
-        self._enter("restoring", problem=problem)
+    def _give_up(self, kind: ProblemKind, problem: str) -> None:
+        self._enter("restoring", problem=problem, problem_kind=kind)
 
-    def _wait(self, what: str, timeout: float) -> None:
+    def _call_off(self) -> None:
+        """Ends a release that is no longer wanted. Nothing has gone wrong, so nobody is alerted."""
+        self._enter("restoring", problem="")
+
+    def _wait(self, kind: ProblemKind, what: str, timeout: float) -> None:
         # While calls are failing, their own time limit ends the release, and names the error.
         if self.now - self.release.phase_since > timeout and self.release.failing_since is None:
-            self._give_up(f"after {duration_text(timeout)}, {what}")
+            self._give_up(kind, f"after {duration_text(timeout)}, {what}")
         else:
             self._save(waiting_for=what)
 
     def _delete_compute(self) -> None:
-        stack = self.cloud.stack("compute")
+        stack = self.stacks.find("compute")
         if stack is None:
             self._enter("draining")
         elif stack.busy:
-            self._wait(f"{stack.name} is {stack.status}", COPY_TIMEOUT)
+            self._wait("stack-busy", f"{stack.name} is {stack.status}", COPY_TIMEOUT)
         elif self.reason_to_cancel:
-            self._give_up("")
-        elif left := [group.pool for group in self.cloud.groups() if group.desired or group.instances]:
-            self._wait(f"the pool {left[0]} still has nodes", self.checkpoint_grace + TIMEOUT)
+            self._call_off()
+        elif left := [group.pool for group in self.groups.find_all() if group.desired or group.instances]:
+            self._wait("nodes-left", f"the pool {left[0]} still has nodes", self.checkpoint_grace + TIMEOUT)
         else:
-            self._ask_deletion(stack)
+            self._ask_deletion(stack, "compute-not-deleted")
 
-    def _ask_deletion(self, stack: Stack) -> None:
+    def _ask_deletion(self, stack: Stack, not_deleted: ProblemKind) -> None:
         asked = self.release.deletions_asked
         if asked and stack.status == "DELETE_FAILED":
-            self._save(problem=f"{stack.name} could not be deleted: {self.cloud.stack_failure(stack)}")
+            self._save(
+                problem_kind=not_deleted,
+                problem=f"{stack.name} could not be deleted: {self.stacks.failure_reason(stack)}",
+            )
         # A stack that CloudFormation has not touched is still of use, so `up` should not wait long for it.
         limit = COPY_TIMEOUT if stack.status == "DELETE_FAILED" else self.checkpoint_grace + TIMEOUT
         if asked > 1 and self.now - self.release.phase_since > limit:
-            return self._give_up(self.release.problem or f"{stack.name} could not be deleted")
+            if self.release.problem:
+                return self._enter("restoring")
+            return self._give_up(not_deleted, f"{stack.name} could not be deleted")
         pause = min(RETRY_DELETION_AFTER * asked, _LONGEST_RETRY_WAIT)
         if self.now >= self.release.deletion_asked_at + pause:
             self._save(
@@ -115,9 +155,12 @@ class Releaser:
             )
             self.lease.require()
             try:
-                self.cloud.delete_stack(stack)
+                if self.unattended:
+                    self.stacks.request_deletion_by_service_role(stack)
+                else:
+                    self.stacks.request_deletion(stack)
             except Exception as error:
-                self._save(problem=f"{stack.name} could not be deleted: {error}")
+                self._save(problem_kind=not_deleted, problem=f"{stack.name} could not be deleted: {error}")
                 raise
         return None
 
@@ -127,110 +170,120 @@ class Releaser:
         return lustre if lustre and deployed in (None, lustre.file_system_id) else None
 
     def _drain(self) -> None:
-        stack = self.cloud.stack("lustre")
+        stack = self.stacks.find("lustre")
         if stack is None:
             return self._enter("done", problem="")
         if self.reason_to_cancel:
-            return self._give_up("")
+            return self._call_off()
         if stack.busy:
-            return self._wait(f"{stack.name} is {stack.status}", COPY_TIMEOUT)
+            return self._wait("stack-busy", f"{stack.name} is {stack.status}", COPY_TIMEOUT)
         lustre = self._lustre(stack)
         if lustre and not stack.empty and (task := self._running_task(lustre)):
             # FSx neither starts an export task nor deletes a file system beside another task.
-            cancel = f"aws fsx cancel-data-repository-task --region {self.cloud.region} --task-id {task}"
-            return self._wait(f"FSx is running the task {task}, which `{cancel}` ends", COPY_TIMEOUT)
+            cancel = f"aws fsx cancel-data-repository-task --region {self.region} --task-id {task}"
+            return self._wait("other-task", f"FSx is running the task {task}, which `{cancel}` ends", COPY_TIMEOUT)
         # No node can have mounted a file system whose stack was never complete.
         if self.release.waived or stack.never_completed:
             identifier = lustre.file_system_id if lustre else stack.outputs.get(FILE_SYSTEM_OUTPUT)
             return self._enter("deleting", cleared_file_system_id=identifier, problem="")
         if lustre is None:
-            return self._give_up("the file system's record is missing or damaged")
+            return self._give_up("no-record", "the file system's record is missing or damaged")
         if writers := self._writers(lustre):
-            return self._wait(f"{listing(writers[:3], 'and')} can still write to Lustre", TIMEOUT)
+            return self._wait("writers", f"{listing(writers[:3], 'and')} can still write to Lustre", TIMEOUT)
         if proof.never_written(lustre, self.reports):
             return self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
         return self._check_automatic_export(lustre, stack)
 
     def _writers(self, lustre: LustreState) -> list[str]:
         """Seeing one voids whatever has been proved so far."""
-        if writers := self.cloud.writers(lustre):
+        if writers := self.file_systems.writers(lustre.client_group_id):
             self.records.save(replace(lustre, writer_seen_at=self.now, drained_at=None))
         return writers
 
     def _running_task(self, lustre: LustreState) -> str | None:
-        return next((task.id for task in self.cloud.tasks(lustre.file_system_id) if task.is_running), None)
+        return next((task.id for task in self.file_systems.tasks(lustre.file_system_id) if task.is_running), None)
 
     def _enter_deleting_with_proof(self, lustre: LustreState) -> None:
         self.records.save(replace(lustre, drained_at=lustre.drained_at or self.now, proved_at=self.now))
         self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
 
     def _check_automatic_export(self, lustre: LustreState, stack: Stack) -> None:
-        links = self.cloud.links(lustre.file_system_id)
-        if not links and not self.cloud.file_system_exists(lustre.file_system_id):
+        links = self.file_systems.associations(lustre.file_system_id)
+        if not links and not self.file_systems.exists(lustre.file_system_id):
             # Someone has deleted it, so there is nothing left to export.
             return self._enter_deleting_with_proof(lustre)
-        if problem := proof.link_problem(links):
+        if problem := proof.unavailable_association(links):
             # A deletion that failed half way has taken the links, and with them the means of a new proof.
             if stack.status == "DELETE_FAILED" and proof.still_proved(lustre):
                 return self._enter_deleting_with_proof(lustre)
-            return self._wait(problem, TIMEOUT if problem.endswith(("creating", "updating")) else -1)
-        lustre, age = watch_export_queue(self.cloud, self.records, lustre, self.now)
+            return self._wait("association", str(problem), TIMEOUT if problem.is_temporary else -1)
+        lustre, age = watch_export_queue(self.file_systems, self.records, lustre, self.now)
         if lustre.drained_at is None:
             if age is None:
-                return self._wait("FSx has not reported its export queue since the last node left", TIMEOUT)
-            return self._wait(f"the oldest change waiting for export is {duration_text(age)} old", COPY_TIMEOUT)
+                return self._wait(
+                    "no-queue-metric", "FSx has not reported its export queue since the last node left", TIMEOUT
+                )
+            return self._wait(
+                "export-queue", f"the oldest change waiting for export is {duration_text(age)} old", COPY_TIMEOUT
+            )
         try:
-            failures, cursor = self.cloud.export_failures(lustre, self.release.log_cursor)
+            failures, cursor = self.file_systems.export_failures(
+                lustre.file_system_id, lustre.failures_cleared_at, self.release.log_cursor
+            )
         except MissingEventLogError as error:
-            return self._give_up(str(error))
+            return self._give_up("no-event-log", str(error))
         if failures:
-            return self._give_up(f"FSx has logged export failures: {' | '.join(failures)}")
+            return self._give_up("export-failures", f"FSx has logged export failures: {' | '.join(failures)}")
         if cursor:
             self._save(log_cursor=cursor)
-            return self._wait("the file system's event log is still being read", COPY_TIMEOUT)
+            return self._wait("long-event-log", "the file system's event log is still being read", COPY_TIMEOUT)
         paused = {link.id: link.exports for link in proof.exporting_links(links)}
         return self._enter("exporting", paused_exports=paused, task_id=None)
 
     def _export(self) -> None:
         lustre = self.records.get_if_readable(LustreState, CLUSTER)
         if lustre is None or lustre.drained_at is None or self._writers(lustre):
-            return self._give_up("" if self.reason_to_cancel else "something could write to Lustre during the export")
+            if self.reason_to_cancel:
+                return self._call_off()
+            return self._give_up("late-writer", "something could write to Lustre during the export")
         if self.reason_to_cancel:
-            return self._give_up("")
+            return self._call_off()
         if self.release.waived:
             return self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
         if self.release.task_id is None:
             self._start_task(lustre)
         if self.release.phase != "exporting" or self.release.task_id is None:
             return None
-        task = self.cloud.export_task(self.release.task_id)
+        task = self.file_systems.export_task(self.release.task_id)
         if task.lifecycle in ("PENDING", "EXECUTING", "CANCELING"):
-            return self._wait(f"the export task {self.release.task_id} is {task.lifecycle.lower()}", COPY_TIMEOUT)
+            return self._wait(
+                "slow-export-task", f"the export task {self.release.task_id} is {task.lifecycle.lower()}", COPY_TIMEOUT
+            )
         if problem := proof.task_problem(task):
-            return self._give_up(problem)
+            return self._give_up("export-task-failed", problem)
         return self._enter_deleting_with_proof(lustre)
 
     def _start_task(self, lustre: LustreState) -> None:
         # First, so that a call that FSx keeps refusing cannot leave automatic export off for ever.
-        self._wait("automatic export is not yet switched off for the export task", TIMEOUT)
+        self._wait("export-not-paused", "automatic export is not yet switched off for the export task", TIMEOUT)
         if self.release.phase != "exporting":
             return
-        links = proof.exporting_links(self.cloud.links(lustre.file_system_id))
+        links = proof.exporting_links(self.file_systems.associations(lustre.file_system_id))
         if any(link.exports for link in links):
             for link in (link for link in links if link.exports and link.lifecycle == "AVAILABLE"):
                 self.lease.require()
-                self.cloud.set_exports(link, [])
-        elif not proof.link_problem(links):
+                self.file_systems.set_exports(link, [])
+        elif not proof.unavailable_association(links):
             token = f"gpuyard-{lustre.file_system_id}-{self.release.phase_since:.0f}"
             self.lease.require()
-            self._save(task_id=self.cloud.start_export(lustre.file_system_id, list(EXPORTED_FOLDERS), token))
+            self._save(task_id=self.file_systems.start_export(lustre.file_system_id, list(EXPORTED_FOLDERS), token))
 
     def _restore(self) -> None:
         paused = self.release.paused_exports
         lustre = self.records.get_if_readable(LustreState, CLUSTER) if paused else None
         # After that long, each ordinary pass goes on trying, and `up` need wait no more.
         overdue = self.now - self.release.phase_since > TIMEOUT
-        links = self.cloud.links(lustre.file_system_id) if lustre and not overdue else []
+        links = self.file_systems.associations(lustre.file_system_id) if lustre and not overdue else []
         # A link that is being updated may still show the events that it is about to lose.
         unsettled = [
             link for link in links if paused.get(link.id) and (not link.exports or link.lifecycle == "UPDATING")
@@ -239,38 +292,39 @@ class Releaser:
             self._save(waiting_for="automatic export is being switched on again")
             for link in (link for link in unsettled if link.lifecycle in ("AVAILABLE", "MISCONFIGURED")):
                 self.lease.require()
-                self.cloud.set_exports(link, paused[link.id])
+                self.file_systems.set_exports(link, paused[link.id])
             return
-        problem = self.release.problem or (
-            "automatic export could not be switched on again" if overdue and paused else ""
-        )
-        self._enter("blocked" if problem else "cancelled", problem=problem, paused_exports={}, task_id=None)
+        problem, kind = self.release.problem, self.release.problem_kind
+        if overdue and paused and not problem:
+            problem, kind = "automatic export could not be switched on again", "export-not-resumed"
+        phase: ReleasePhase = "blocked" if problem else "cancelled"
+        self._enter(phase, problem=problem, problem_kind=kind, paused_exports={}, task_id=None)
 
     def _delete_lustre(self) -> None:
-        stack = self.cloud.stack("lustre")
+        stack = self.stacks.find("lustre")
         if stack is None:
             return self._enter("done", problem="", paused_exports={})
         if stack.busy:
-            return self._wait(f"{stack.name} is being deleted", COPY_TIMEOUT)
+            return self._wait("stack-busy", f"{stack.name} is being deleted", COPY_TIMEOUT)
         lustre = self._lustre(stack)
         if self.reason_to_cancel and not self.release.deletions_asked:
-            return self._give_up("")
+            return self._call_off()
         if lustre and not self.release.waived and not stack.never_completed:
             written = lustre.writer_seen_at is not None and lustre.drained_at is None
             if written or lustre.file_system_id != self.release.cleared_file_system_id or self._writers(lustre):
-                return self._give_up("something could write to Lustre after the export")
-        return self._ask_deletion(stack)
+                return self._give_up("late-writer", "something could write to Lustre after the export")
+        return self._ask_deletion(stack, "lustre-not-deleted")
 
 
 def watch_export_queue(
-    cloud: Cloud, records: Records, lustre: LustreState, now: float
+    file_systems: FileSystems, records: Records, lustre: LustreState, now: float
 ) -> tuple[LustreState, float | None]:
     """Notes the first empty queue after the last writer. FSx may not go on reporting one through idle days."""
     if lustre.drained_at is not None:
         return lustre, 0
     # The writer was there at one pass, and may have been until the next.
     since = (lustre.writer_seen_at or lustre.created_at) + MINUTE
-    age = cloud.export_queue_age(lustre.file_system_id, since, now) if now > since else None
+    age = file_systems.export_queue_age(lustre.file_system_id, since, now) if now > since else None
     if age == 0:
         records.save(lustre := replace(lustre, drained_at=now))
     return lustre, age

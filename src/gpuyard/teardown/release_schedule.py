@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from gpuyard.aws.groups import Group
 from gpuyard.aws.stacks import Stack
-from gpuyard.backends.sagemaker.records import TrainingJob
-from gpuyard.state.job_records import Job
 from gpuyard.state.records import CLUSTER, LustreState, PoolSettings, PoolState, Release
 from gpuyard.state.table import Records
 from gpuyard.teardown.policy import Policy
+from gpuyard.teardown.workload import Workload
 from gpuyard.util.durations import HOUR
 from gpuyard.util.names import StackKind
 
@@ -22,8 +21,9 @@ def _states(records: Records) -> list[PoolState]:
 
 
 def release_due(
-    policy: Policy, records: Records, groups: Sequence[Group], stacks: Mapping[StackKind, Stack]
+    policy: Policy, records: Records, groups: Sequence[Group], stacks: Mapping[StackKind, Stack], workload: Workload
 ) -> float | None:
+    """When the cluster is due for release. None while anything uses it, or is about to."""
     if policy.release_after is None or any(stack.busy for stack in stacks.values()):
         return None
     # Such stacks hold nothing that bills, and a change set may be waiting for a plain `cdk deploy` to carry it out.
@@ -34,13 +34,12 @@ def release_due(
     # A pool that waits for its Capacity Block, or for at most a day for Lustre's import, is about to need both stacks.
     about_to_start = {state.name for state in states if state.cause == "block-start" or state.awaits_import}
     waiting = about_to_start & {each.name for each in deployed}
-    on_ec2 = [job for name in records.names(Job) if (job := records.get(Job, name))]
-    training = [run for name in records.names(TrainingJob) if (run := records.get(TrainingJob, name))]
-    results = [*(job.result for job in on_ec2), *(run.result if run.is_settled else None for run in training)]
-    if waiting or None in results or any(group.desired or group.instances for group in groups):
+    if waiting or not workload.is_idle or any(group.desired or group.instances for group in groups):
         return None
     moments = [moment for state in states for moment in (state.since, state.hold_until)]
-    moments += [*(settings.created_at for settings in deployed), *(result.at for result in results if result)]
+    moments += [settings.created_at for settings in deployed]
+    if workload.last_ended_at is not None:
+        moments.append(workload.last_ended_at)
     if "lustre" in stacks and (lustre := records.get(LustreState, CLUSTER)):
         # Nodes that went with their stack, by a plain `cdk destroy`, were never parked.
         moments += [lustre.created_at, lustre.writer_seen_at or 0]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timezone
 
 from gpuyard.state.records import CLUSTER, LustreState, PoolSettings, Spend
 from gpuyard.state.table import Records
 from gpuyard.teardown.policy import Policy
+from gpuyard.teardown.workload import Workload
 from gpuyard.util.durations import DAY, HOUR, MINUTE
 
 _LONGEST_ORDINARY_GAP = 5 * MINUTE
@@ -62,3 +64,36 @@ def cap_time(spend: Spend, cap_usd: float | None) -> float | None:
     reached_at = spend.at + 1 + (cap_usd - spend.usd) / spend.hourly_usd * HOUR
     month_ends_at = month_start(month_start(spend.at).timestamp() + 32 * DAY).timestamp()
     return reached_at if reached_at < month_ends_at else None
+
+
+def with_job_costs(spend: Spend, earlier: Spend | None, workload: Workload) -> Spend:
+    """Adds what each job outside the pools has cost since it was last counted.
+
+    That is negative once SageMaker reports what spot has saved. What was counted is kept in the same record as the
+    sum, so a pass that ends early counts nothing twice.
+    """
+    reported = {cost.job_id for cost in workload.costs}
+    # A job that cannot be read at present would be counted a second time if it were forgotten.
+    counted = {
+        job_id: usd
+        for job_id, usd in (earlier.counted if earlier else {}).items()
+        if job_id in reported or workload.unknown
+    }
+    carried_before = earlier.carried if earlier and earlier.month == spend.month else counted
+    carried = {job_id: usd for job_id, usd in carried_before.items() if job_id in counted}
+    total = spend.usd
+    for cost in workload.costs:
+        job_id = cost.job_id
+        if job_id in counted or cost.settled_at is None or cost.settled_at >= month_start(spend.at).timestamp():
+            change = cost.usd - counted.get(job_id, 0)
+            # A saving on an earlier month's hours is not this month's to get back.
+            total += change if change >= 0 else change * max(1 - carried.get(job_id, 0) / counted[job_id], 0)
+        counted[job_id] = cost.usd
+    return replace(
+        spend,
+        usd=max(total, 0),
+        hourly_usd=spend.hourly_usd - spend.training_hourly_usd + workload.hourly_usd,
+        training_hourly_usd=workload.hourly_usd,
+        counted=counted,
+        carried=carried,
+    )

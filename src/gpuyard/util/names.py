@@ -11,12 +11,18 @@ JOB_TAG = "gpuyard:job"
 IMAGE_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}"
 NAME_PATTERN = r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?"
 
+# The ways of running a job: the values of `--on`, and of `on` in JSON. `gpuyard.backends` has their code.
+BackendName = Literal["ec2", "sagemaker"]
+
 StackKind = Literal["base", "teardown", "lustre", "compute", "sagemaker"]
 # In the order of creation; deletion runs backwards.
 STACK_KINDS: tuple[StackKind, ...] = ("base", "teardown", "lustre", "compute", "sagemaker")
 
 # Session Manager and the Lustre parameter, logs and metrics, container images, and a job's secrets and roles.
 INTERFACE_ENDPOINTS = ("ssm", "ssmmessages", "logs", "monitoring", "ecr.api", "ecr.dkr", "secretsmanager", "sts")
+
+# SageMaker writes the output of all an account's training jobs here.
+SAGEMAKER_LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 
 METRIC_NAMESPACE = "gpuyard"
 GPU_METRICS = ("GpuUtilizationPercent", "GpuMemoryUsedMiB", "GpuTemperatureCelsius", "GpuPowerWatts")
@@ -85,3 +91,19 @@ class Names:
     @property
     def lustre_parameter(self) -> str:
         return f"/gpuyard/{self.cluster}/lustre"
+
+
+@dataclass(frozen=True)
+class ClusterId:
+    """A cluster's name and region, which is all that a message needs in order to name a command."""
+
+    name: str
+    region: str
+
+    @property
+    def names(self) -> Names:
+        return Names(self.name)
+
+    def command(self, verb: str, *arguments: str) -> str:
+        """A gpuyard command for this cluster, in backticks."""
+        return f"`{' '.join(('gpuyard', verb, self.name, '--region', self.region, *arguments))}`"

@@ -27,3 +27,9 @@ def nearest(given: str, choices: Iterable[str]) -> str | None:
         return by_folded[close[0]]
     longer = [choice for key, choice in by_folded.items() if len(wanted) > 1 and key.startswith(wanted)]
     return longer[0] if longer else None
+
+
+def dollars(usd: float | None, is_lower_bound: bool = False, digits: int = 2) -> str:
+    if usd is None:
+        return "unknown"
+    return f"{'at least ' * is_lower_bound}${usd:,.{4 if 0 < usd < 0.1 else digits}f}"

@@ -7,11 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuyard.backends.ec2.client import Submission, cancel
-from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.backends.ec2.client import Ec2Client, record_cancel
 from gpuyard.jobs.access_checks import require_network
+from gpuyard.jobs.client import Target
 from gpuyard.jobs.request import read_request
-from gpuyard.jobs.status import all_jobs
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.jobs import all_jobs
+from gpuyard.operations.park import park_pools
+from gpuyard.operations.up import start_pools
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
 from tests.support.accounts import without_schedule
@@ -32,7 +35,7 @@ def deployed():
 @pytest.fixture
 def yard(deployed):
     yield deployed
-    operator_of(deployed).park(["a", "b"], at_once=True)
+    park_pools(handle_of(deployed), ["a", "b"], at_once=True)
 
 
 @pytest.fixture
@@ -40,13 +43,13 @@ def folder(tmp_path):
     return script(tmp_path / "job", f"# {tmp_path}")
 
 
-def operator_of(yard):
-    return ClusterHandle(yard.aws, "demo", Clock(0, 1), lambda text: None)
+def handle_of(yard):
+    return open_cluster(yard.aws, "demo", Clock(0, 1), lambda text: None)
 
 
 def footprint(yard):
-    code = yard.aws.s3.list_objects_v2(Bucket=operator_of(yard).bucket)["KeyCount"]
-    return code, [group.desired for group in yard.cloud.groups()], len(all_jobs(yard.cloud, 0))
+    code = yard.aws.s3.list_objects_v2(Bucket=handle_of(yard).bucket)["KeyCount"]
+    return code, [group.desired for group in yard.clients.groups.find_all()], len(all_jobs(handle_of(yard)))
 
 
 def test_what_is_refused_wakes_nothing_and_uploads_nothing(yard, folder):
@@ -95,37 +98,39 @@ def test_of_two_runs_at_once_one_is_refused(yard, folder):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_runs_that_race_a_park_never_give_two_jobs_or_lose_one(yard, folder, seed):
-    dice, operator = random.Random(seed), operator_of(yard)
-    operator.up({"a": 2})
+    dice, handle = random.Random(seed), handle_of(yard)
+    start_pools(handle, {"a": 2})
 
     def act(name, delay):
-        mine = operator_of(yard)
+        mine = handle_of(yard)
         time.sleep(delay)
         try:
             if name is None:
-                return mine.park(["a"], at_once=True)
-            return Submission(mine, mine.profile.compute[0], read_request(["job.py"], folder, 0, name=name)).submit().id
+                return park_pools(mine, ["a"], at_once=True)
+            client = Ec2Client(mine)
+            plan = client.plan(read_request(["job.py"], folder, 0, name=name), Target("a"))
+            return client.submit(plan, None, may_purchase=True).id
         except OperationError as error:
             return error
 
     with ThreadPoolExecutor(3) as threads:
         *submitted, parked = threads.map(act, ("x", "y", None), [dice.uniform(0, 0.4) for _ in range(3)])
-    operator.one_pass()
-    jobs = {job.id: job.state for job in all_jobs(yard.cloud, 0)}
+    handle.reconcile()
+    jobs = {job.id: job.state for job in all_jobs(handle_of(yard))}
     states = [jobs[each] for each in submitted if isinstance(each, str)]
     assert all("is busy" in str(each) for each in submitted if not isinstance(each, str))
-    is_up = any(group.desired for group in yard.cloud.groups())
+    is_up = any(group.desired for group in yard.clients.groups.find_all())
     assert sorted(states) in ([["waiting"], ["stopped", "waiting"]] if is_up else [["stopped"], ["stopped"] * 2])
     assert parked is None or is_up
-    with operator.commands() as commands:
+    with handle.commands() as commands:
         for each in jobs:
-            cancel(commands, each, at_once=True)
+            record_cancel(commands, each, at_once=True)
 
 
 def test_shell_starts_a_session_on_the_chosen_node_as_the_jobs_user(yard, tmp_path):
     assert "`gpuyard up`" in yard.gpuyard("shell", "demo", expect=1).stderr
-    operator_of(yard).up({"b": 2})
-    nodes = sorted(each.id for group in yard.cloud.groups() for each in group.instances)
+    start_pools(handle_of(yard), {"b": 2})
+    nodes = sorted(each.id for group in yard.clients.groups.find_all() for each in group.instances)
     assert "give 0 to 1" in yard.gpuyard("shell", "demo", "--node", "2", expect=2).stderr
     for name in ("aws", "session-manager-plugin"):
         (tmp_path / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 import pytest
 
 from gpuyard.backends.sagemaker.records import TrainingJob
-from gpuyard.jobs.status import Bill, training_job_status
+from gpuyard.backends.sagemaker.status import training_job_status
+from gpuyard.jobs.status import Bill
+from gpuyard.operations.deploy_plan import command_that_ends_sagemaker_job
 from gpuyard.profile.unsafe_edits import refusals
 from gpuyard.state.records import Spend
 from gpuyard.teardown.policy import Policy
@@ -114,9 +116,11 @@ def test_asking_after_one_name_describes_no_other_job():
     for number in range(30):
         train(world, f"demo-{number}")
     end(world, world.sagemaker["demo-8"])
-    control, calls = world.cloud.control(), world.calls
-    places = [world.cloud.live_job_names(control, world.time, name) for name in ("7", "8", "new")]
-    assert (places, world.calls - calls) == ([{"7": "SageMaker"}, {}, {}], 2)
+    calls = []
+    world.before_call = calls.append
+    places = [{job.name: job.place for job in world.workload(job_name=name).jobs} for name in ("7", "8", "new")]
+    assert places == [{"7": "SageMaker"}, {}, {}]
+    assert [call for call in calls if call != "control"] == ["describe_training_job"] * 2
 
 
 def test_lustre_is_not_released_under_a_job_and_is_after_it():
@@ -166,7 +170,8 @@ def test_a_deploy_does_not_take_the_role_or_the_bucket_from_under_a_job():
     deployed = {"base": make_profile(sagemaker={"instance_type": "ml.p5.48xlarge", "nodes": 1})}
     edited = make_profile(storage__checkpoints__prefix="other")
     assert refusals(edited, deployed, []) == []
-    found = refusals(edited, deployed, [], "gpuyard cancel demo a")
+    train(world := cluster())
+    found = refusals(edited, deployed, [], command_that_ends_sagemaker_job("demo", world.workload()))
     assert {(each.field, each.first) for each in found} == {
         ("sagemaker", "gpuyard cancel demo a"),
         ("storage.checkpoints.prefix", "gpuyard cancel demo a"),

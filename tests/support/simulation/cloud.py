@@ -3,21 +3,24 @@
 import functools
 import math
 from dataclasses import replace
+from types import SimpleNamespace
+
+from botocore.exceptions import ClientError
 
 from gpuyard import CLUSTER_REVISION
+from gpuyard.aws.fsx import Association, ExportTask, MissingEventLogError, Task
 from gpuyard.aws.groups import Group, Instance
 from gpuyard.aws.metrics import PERIOD, Load
 from gpuyard.aws.reservations import Reservation
 from gpuyard.aws.stacks import Stack
-from gpuyard.backends.sagemaker.records import observe
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.job_records import JobSnapshot, Progress
 from gpuyard.state.lease import LEASE_SECONDS
 from gpuyard.state.records import CONTROL_PARTITION
 from gpuyard.state.table import ConflictError, Records, UnreadableRecordError
-from gpuyard.teardown.cloud import Association, Cloud, ExportTask, MissingEventLogError, Task
-from gpuyard.teardown.observe import Reports
+from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.errors import OperationError
-from gpuyard.util.names import REVISION_OUTPUT, Names
+from gpuyard.util.names import REVISION_OUTPUT, ClusterId
 from tests.support.simulation.judge import judge_deletion, judge_park, judge_start, judge_wake, require
 from tests.support.simulation.parts import EVENTS
 
@@ -46,8 +49,8 @@ def aws_call(method):
     """Where a fault, a crash or a racing person can come in, before the effect and after it."""
 
     @functools.wraps(method)
-    def called(self, *arguments):
-        return self.world.call(method.__name__, lambda: method(self, *arguments))
+    def called(self, *arguments, **options):
+        return self.world.call(method.__name__, lambda: method(self, *arguments, **options))
 
     return called
 
@@ -64,18 +67,37 @@ def change(method):
 
 
 class SimulatedCloud:
-    """Stands in for `Cloud` and for its state table."""
+    """Stands in for all of a cluster's AWS clients. `clients` arranges its methods as the real ones are arranged."""
 
-    region, cluster = "us-east-1", "demo"
-    names, name = Names(cluster), Names(cluster).table
-    live_jobs, training_jobs, live_job_names = Cloud.live_jobs, Cloud.training_jobs, Cloud.live_job_names
+    id = ClusterId("demo", "us-east-1")
+    name = id.names.table
 
     def __init__(self, world):
-        self.world, self.table = world, self
-
-    @property
-    def unattended(self):
-        return not self.world.actor.wish
+        self.world = world
+        self.clients = ClusterClients(
+            id=self.id,
+            aws=SimpleNamespace(client={"sagemaker": self}.get, region=self.id.region),
+            table=self,
+            stacks=SimpleNamespace(
+                cluster=self.id.name,
+                aws=self.id,
+                find=self.stack,
+                failure_reason=self.stack_failure,
+                request_deletion=self.delete_stack,
+                request_deletion_by_service_role=self.delete_stack,
+            ),
+            groups=SimpleNamespace(
+                find_all=self.groups,
+                exists=self.group_exists,
+                resize=self.resize,
+                launch_failure=self.launch_failure,
+                replace_node=self.replace_node,
+            ),
+            instances=self,
+            reservations=SimpleNamespace(find=self.block),
+            file_systems=self,
+            topic=self,
+        )
 
     @aws_call
     def control(self):
@@ -93,29 +115,31 @@ class SimulatedCloud:
             self.world.put(record)
 
     @aws_call
-    def reports(self):
+    def node_reports(self):
         shown = {node: report for node, report in self.world.heartbeats.items() if node != self.world.hidden_from_table}
         damaged = frozenset(node for node, report in shown.items() if report is DAMAGED)
         return Reports({node: report for node, report in shown.items() if node not in damaged}, damaged)
 
     @aws_call
-    def snapshot(self, job):
+    def job_snapshot(self, job):
         return JobSnapshot(job, self.world.progress.get(job.id) or Progress(job.id))
 
-    def observed(self, job, now):
-        return job if job.is_settled else observe(job, self._describe_training_job(job.name), now)
+    @aws_call
+    def describe_training_job(self, **request):
+        if (answer := self.world.sagemaker.get(request["TrainingJobName"])) is None:
+            raise ClientError({"Error": {"Code": "ResourceNotFound"}}, "DescribeTrainingJob")
+        return answer
 
     @aws_call
-    def _describe_training_job(self, name):
-        return self.world.sagemaker.get(name)
+    def stop_training_job(self, **request):
+        self.world.sagemaker[request["TrainingJobName"]].update(
+            TrainingJobStatus="Stopping", SecondaryStatus="Stopping"
+        )
 
     @aws_call
-    def stop_training_job(self, name):
-        self.world.sagemaker[name].update(TrainingJobStatus="Stopping", SecondaryStatus="Stopping")
-
-    @aws_call
-    def end_warm_pool(self, name):
-        self.world.sagemaker[name].update(WarmPoolStatus={"Status": "Terminated"})
+    def update_training_job(self, **request):
+        assert request["ResourceConfig"] == {"KeepAlivePeriodInSeconds": 0}
+        self.world.sagemaker[request["TrainingJobName"]].update(WarmPoolStatus={"Status": "Terminated"})
 
     @aws_call
     def topology(self, nodes):
@@ -192,12 +216,12 @@ class SimulatedCloud:
         self.world.stacks[stack.id] = "DELETE_IN_PROGRESS"
 
     @aws_call
-    def writers(self, lustre):
+    def writers(self, client_group_id):
         others = ["eni-1"] if self.world.file_system and self.world.file_system.foreign_client else []
         return [node.id for pool in self.world.pools.values() for node in pool.nodes] + others
 
     @aws_call
-    def links(self, file_system_id):
+    def associations(self, file_system_id):
         fs, now = self.world.file_system, self.world.time
         folders = fs.exports.items() if fs else ()
         return [
@@ -205,7 +229,7 @@ class SimulatedCloud:
         ]
 
     @aws_call
-    def file_system_exists(self, file_system_id):
+    def exists(self, file_system_id):
         return self.world.file_system is not None
 
     @aws_call
@@ -240,9 +264,9 @@ class SimulatedCloud:
         return 60 * fs.queued
 
     @aws_call
-    def export_failures(self, lustre, cursor):
-        logged = [] if lustre.failures_cleared_at else self.world.file_system.logged[:3]
-        if self.world.event_log_deleted and not lustre.failures_cleared_at:
+    def export_failures(self, file_system_id, since, cursor):
+        logged = [] if since else self.world.file_system.logged[:3]
+        if self.world.event_log_deleted and not since:
             raise MissingEventLogError("the log group has been deleted")
         # Its log always takes two passes to read.
         return (logged, None) if cursor else ([], "next")

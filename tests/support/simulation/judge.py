@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
+from gpuyard.aws.fsx import ExportTask
 from gpuyard.aws.metrics import PERIOD
 from gpuyard.state.job_records import Job
 from gpuyard.state.records import LustreState, Release
-from gpuyard.teardown.cloud import ExportTask
 
 
 class Violation(BaseException):

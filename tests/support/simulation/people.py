@@ -10,8 +10,12 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
-from gpuyard.backends.ec2.client import Submission, cancel
+from gpuyard.backends.ec2.client import Ec2Client, record_cancel
+from gpuyard.backends.schedulers import SCHEDULERS
 from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.park import park_pools
+from gpuyard.operations.release import ReleaseOptions, release_and_wait
+from gpuyard.operations.up import start_pools
 from gpuyard.state.operation import LAPSES_AFTER
 from gpuyard.util.errors import OperationError
 from tests.support.jobs import job_record
@@ -41,7 +45,7 @@ class Person(Actor):
     @staticmethod
     def can_be_suspended_after(call):
         """The others are made inside a `cached_property`, for which Python 3.11 has one lock that all threads share."""
-        return call not in ("control", "groups", "links")
+        return call not in ("control", "groups", "associations")
 
     # Called by the history
 
@@ -75,23 +79,23 @@ class Person(Actor):
         if ending := self._to_command.get():
             raise ending
 
-    def _carry_out(self, operator):
+    def _carry_out(self, handle):
         match self.wish:
             case ("up", sizes):
-                operator.up(sizes)
+                start_pools(handle, sizes)
             case ("hold", pools, seconds):
-                operator.hold(pools, seconds)
+                handle.hold(pools, seconds)
             case ("park", pools):
-                operator.park(pools, at_once=False)
+                park_pools(handle, pools, at_once=False)
             case ("release",):
-                operator.release(waive=False, export_again=False, at_once=False)
+                release_and_wait(handle, ReleaseOptions())
             case ("run", name, _, park):
-                pool = next(pool for pool in operator.profile.compute if pool.name == name)
+                pool = next(pool for pool in handle.profile.compute if pool.name == name)
                 spec = job_record(pool.nodes, name=f"job-{name}", park=park).spec
-                Submission(operator, pool, spec).place(spec, may_start_pool=True)
+                Ec2Client(handle).start(pool, spec, may_start_pool=True)
             case ("cancel", job_id):
-                with operator.commands() as commands:
-                    cancel(commands, job_id, at_once=False)
+                with handle.commands() as commands:
+                    record_cancel(commands, job_id, at_once=False)
 
     def now(self):
         return self.world.time
@@ -131,7 +135,9 @@ class SimulatedClusterHandle(ClusterHandle):
 
     def __init__(self, person):
         world, self.person = person.world, person
-        self.cloud, self.policy, self.say = world.cloud, world.policy, person.said.append
+        self.policy, self.say, self.schedulers = world.policy, person.said.append, SCHEDULERS
+        clients = self.clients = world.cloud.clients
+        self.id, self.table, self.stacks = clients.id, clients.table, clients.stacks
         self.clock = self.system_clock = person
         self.bucket, self._operation, self._last_wait = "bucket", None, ""
         compute = [pool.settings for pool in world.pools.values()]
@@ -154,10 +160,10 @@ class SimulatedClusterHandle(ClusterHandle):
     def require_same_profile(self):
         pass
 
-    def one_pass(self):
+    def reconcile(self):
         self.person.in_pass = True
         try:
-            return super().one_pass()
+            return super().reconcile()
         finally:
             self.person.in_pass = False
 

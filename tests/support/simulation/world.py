@@ -3,7 +3,9 @@
 import contextlib
 from dataclasses import replace
 
+from gpuyard.aws.fsx import ExportTask
 from gpuyard.aws.metrics import PERIOD
+from gpuyard.backends.schedulers import SCHEDULERS
 from gpuyard.lambdas.lustre_guard import require_proof
 from gpuyard.state.job_records import CANCELLED, Job, Progress
 from gpuyard.state.lease import BusyError, lease
@@ -17,9 +19,9 @@ from gpuyard.state.records import (
     PoolState,
     Release,
 )
-from gpuyard.teardown.cloud import ExportTask
 from gpuyard.teardown.commands import Commands
 from gpuyard.teardown.scheduled import scheduled_pass
+from gpuyard.teardown.scheduler import read_workload
 from gpuyard.util.errors import OperationError
 from tests.support.simulation.cloud import DAMAGED, SimulatedCloud
 from tests.support.simulation.judge import judge_beginning_of_release, judge_stop, require
@@ -230,7 +232,7 @@ class World:
                 raise OperationError("a resource is in use")
             if kind == "lustre":
                 with self._undisturbed(Actor()):
-                    require_proof(self.cloud, self.file_system.id)
+                    self.require_proof(self.file_system.id)
         except OperationError:
             self.stacks[kind] = "DELETE_FAILED"
             return
@@ -263,10 +265,21 @@ class World:
         finally:
             self.before_call, self.after_call = hooks
 
+    def require_proof(self, file_system_id):
+        """The check of the Lustre deletion guard."""
+        require_proof(self.cloud.id, self.cloud, self.cloud, file_system_id)
+
+    def workload(self, **options):
+        return read_workload(SCHEDULERS, self.cloud.clients, self.cloud.control(), self.time, **options)
+
     def run_pass(self):
         """The Lambda's pass. None if it did not run, crashed, or could not begin."""
         with self.acting_as(Actor()), contextlib.suppress(Crash, OperationError):
-            return scheduled_pass(self.cloud, self.policy, self, self, timeout=0) if self.teardown_works else None
+            return (
+                scheduled_pass(self.cloud.clients, SCHEDULERS, self.policy, self, self, timeout=0)
+                if self.teardown_works
+                else None
+            )
         return None
 
     def minutes(self, count):
@@ -279,7 +292,9 @@ class World:
         """What a command does in one lease. False if it has to wait for the lease."""
         try:
             with self._undisturbed(Actor((command, *arguments))), lease(self.cloud, timeout=0, clock=self) as held:
-                getattr(Commands(self.cloud, self.policy, held, self.time), command)(*arguments, **options)
+                getattr(Commands(self.cloud.clients, SCHEDULERS, self.policy, held, self.time), command)(
+                    *arguments, **options
+                )
         except BusyError:
             return False
         return True

@@ -1,237 +1,107 @@
-"""Creates a SageMaker job, or stops one. Under the cluster's lease, as on EC2."""
+"""The commands' side of SageMaker jobs."""
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
-import re
-import secrets
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from gpuyard.aws.buckets import bucket_region
-from gpuyard.aws.clients import error_code, error_message
-from gpuyard.aws.errors import is_denial
-from gpuyard.aws.quotas import increase_command
-from gpuyard.backends.ec2.client import cap_warning, code_key, require_name_free
+from gpuyard.backends.sagemaker.api import TrainingJobs
 from gpuyard.backends.sagemaker.records import PastTrainingJob, TrainingJob
-from gpuyard.backends.sagemaker.request import Deployed, FileSystem, Uploads, Vpc, training_job_name, training_request
-from gpuyard.cluster.handle import ClusterHandle
-from gpuyard.cluster.readiness import require_bucket
-from gpuyard.hardware.sagemaker import quota_names
-from gpuyard.jobs.access_checks import require_network, require_secrets
-from gpuyard.jobs.handover import await_export
-from gpuyard.jobs.package import Archive, pack
+from gpuyard.backends.sagemaker.status import training_job_status
+from gpuyard.backends.sagemaker.submission import TrainingSubmission
+from gpuyard.jobs.client import JobClient, JobList, JobPlan, Purchase, Target
+from gpuyard.jobs.handover import EarlierRun
+from gpuyard.jobs.logs import CloudWatchLogReader, LogReader
 from gpuyard.jobs.request import Request
-from gpuyard.profile import Profile, SageMaker
-from gpuyard.profile.prices import sagemaker_price
-from gpuyard.profile.rules.sagemaker import cap_counts_training
-from gpuyard.runtime import container, launcher
-from gpuyard.runtime.contract import checkpoints_uri
-from gpuyard.state.job_records import CANCELLED
-from gpuyard.state.records import CLUSTER, Release
+from gpuyard.jobs.status import JobStatus
 from gpuyard.state.table import Records
-from gpuyard.teardown.commands import Commands, require_room_under_cap
-from gpuyard.util.durations import DAY, parse_duration
-from gpuyard.util.errors import InputError, OperationError
-from gpuyard.util.names import CODE_FOLDER, FILE_SYSTEM_OUTPUT, MOUNT_NAME_OUTPUT, TRAINING_ROLE_OUTPUT
-
-_LAUNCHER_FILES = (Path(container.__file__), Path(launcher.__file__))
+from gpuyard.util.errors import InputError
+from gpuyard.util.names import SAGEMAKER_LOG_GROUP
 
 
-@dataclass
-class TrainingSubmission:
-    operator: ClusterHandle
-    # The deployed profile, with the `sagemaker` section that is to be used.
-    profile: Profile
-    job: Request
+@dataclass(frozen=True)
+class TrainingJobPlan(JobPlan):
+    """A checked job, with its CreateTrainingJob request."""
+
+    submission: TrainingSubmission
+
+
+class SageMakerClient(JobClient[TrainingJobPlan]):
+    """Runs a job as a SageMaker training job, on instances of its own."""
+
+    def is_deployed(self) -> bool:
+        return self.cluster.profile.sagemaker is not None
+
+    def dry_run(self, request: Request, target: Target) -> dict[str, Any]:
+        return self._submission(request, target).request
+
+    def plan(self, request: Request, target: Target) -> TrainingJobPlan:
+        submission = self._submission(request, target)
+        submission.check()
+        purchase = Purchase("Start this job?", submission.profile.model_copy(update={"compute": []}))
+        return TrainingJobPlan(request, [*submission.warnings()], purchase, submission)
+
+    def submit(self, plan: TrainingJobPlan, earlier: EarlierRun | None, *, may_purchase: bool) -> JobStatus:
+        # Every plan here has a purchase, so the user has agreed to it.
+        job = plan.submission.submit(earlier)
+        self.cluster.say(f"Submitted {job.name} to SageMaker.")
+        return training_job_status(job)
+
+    def list(self, control: Records, now: float, *, with_history: bool) -> JobList:
+        recent = [self._api.refreshed(job, now) for job in control.readable(TrainingJob)]
+        # History is read after the control records, so that a job which is moved in between is seen twice, not never.
+        past = self.cluster.table.read_named(PastTrainingJob, "").readable(PastTrainingJob) if with_history else []
+        jobs = {job.name: job for job in (*past, *recent)}
+        return JobList([training_job_status(job) for job in sorted(jobs.values(), key=lambda job: job.submitted_at)])
+
+    def get(self, job: JobStatus) -> JobStatus:
+        if (record := self._record(job)) is None:
+            raise InputError(f"The record of the job {job.id} is gone.")
+        return training_job_status(self._api.refreshed(record, self.cluster.clock.now()))
+
+    def cancel(self, job: JobStatus, *, at_once: bool) -> None:
+        with self.cluster.commands() as commands:
+            record = commands.records.get_if_readable(TrainingJob, job.id)
+            if record and (record := self._api.refreshed(record, commands.now)).result is None:
+                commands.records.save(record.cancelled())
+                self._api.stop(job.id)
+        also = ", also with --now" if at_once else ""
+        self.cluster.say(f"SageMaker gives its ranks two minutes to save their work{also}.")
+
+    def logs(self, job: JobStatus, node: int | None = None, since: float = 0) -> LogReader:
+        prefix = f"{job.id}/" if node is None else f"{job.id}/algo-{node + 1}-"
+        return CloudWatchLogReader(self.cluster.aws, SAGEMAKER_LOG_GROUP, prefix, since)
+
+    def direct_upload_start(self, job: JobStatus) -> float | None:
+        record = self._record(job)
+        return record.created_at if record else None
 
     @property
-    def settings(self) -> SageMaker:
-        assert self.profile.sagemaker is not None
-        return self.profile.sagemaker
+    def _api(self) -> TrainingJobs:
+        return TrainingJobs(self.cluster.aws)
 
-    @cached_property
-    def _archive(self) -> Archive:
-        return pack(self.job.folder)
+    def _record(self, job: JobStatus) -> TrainingJob | None:
+        return self.cluster.table.get(TrainingJob, job.id) or self.cluster.table.get(PastTrainingJob, job.id)
 
-    @cached_property
-    def _uploads(self) -> Uploads:
-        digest = hashlib.sha256(b"".join(file.read_bytes() for file in _LAUNCHER_FILES)).hexdigest()[:16]
-        return Uploads(
-            code_key(self.profile, self._archive), f"{self.profile.checkpoint_prefix}/{CODE_FOLDER}/launcher-{digest}/"
-        )
-
-    @cached_property
-    def request(self) -> dict[str, Any]:
-        name = training_job_name(self.profile.name, self.job.name, secrets.token_hex(3))
-        return training_request(self.profile, self.job, name, self._deployed(), self._uploads)
-
-    def _deployed(self) -> Deployed:
-        stack, outputs = self.operator.cloud.stack("sagemaker"), self.operator.outputs
-        if stack is None or not stack.was_complete or TRAINING_ROLE_OUTPUT not in stack.outputs:
-            raise OperationError(f"{self.profile.name} has no role for SageMaker yet. Run `gpuyard deploy PROFILE`.")
-        vpc = None
-        if self.profile.has_network:
-            vpc = Vpc(outputs["SubnetId"], [outputs["FabricGroupId"], outputs["OutboundGroupId"]])
-        return Deployed(stack.outputs[TRAINING_ROLE_OUTPUT], self.operator.bucket, vpc, self._file_system())
-
-    def _file_system(self) -> FileSystem | None:
-        if not (self.profile.storage.lustre and self.profile.storage.datasets):
-            return None
-        stack = self.operator.cloud.stack("lustre")
-        if stack is None or stack.status.startswith("DELETE") or MOUNT_NAME_OUTPUT not in stack.outputs:
+    def _submission(self, request: Request, target: Target) -> TrainingSubmission:
+        for option, given, why in (
+            ("--pool", target.pool, "each job gets instances of its own"),
+            ("--park", request.park, "the instances go when the job ends"),
+            (
+                "--stall-timeout",
+                request.stall_timeout,
+                "gpuyard cannot restart a job; sagemaker.max_runtime bounds a hang",
+            ),
+        ):
+            if given:
+                raise InputError(f"{option} has no effect on SageMaker, where {why}. Leave it out.")
+        profile = self.cluster.profile
+        if profile.sagemaker is None:
             raise InputError(
-                "The datasets are on Lustre, which has been released. `gpuyard deploy PROFILE` brings it back from S3 "
-                f"and starts no node; `gpuyard up {self.profile.name}` also starts the pools."
+                f"{profile.name} was deployed without `sagemaker`. Add that section to its profile, and deploy."
             )
-        return FileSystem(stack.outputs[FILE_SYSTEM_OUTPUT], stack.outputs[MOUNT_NAME_OUTPUT])
-
-    def check(self) -> None:
-        self.operator.restore_state()
-        require_bucket(self.operator.parts, self.operator.bucket)
-        aws, profile = self.operator.cloud.aws, self.profile
-        self._require_free(self.operator.cloud.control())
-        # The section may come from a file whose own teardown is not the deployed one.
-        for finding in (each for each in cap_counts_training(profile) if each.level == "error"):
-            raise InputError(f"{finding.problem[0].upper()}{finding.problem[1:]}. {finding.fix}")
-        require_network(aws, profile, replace(self.job, image=self.job.image or self.settings.image))
-        require_secrets(aws, profile.name, self.job, has_policies=bool(self.settings.policies))
-        self._require_datasets()
-        for channel in self.request["InputDataConfig"]:
-            uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri")
-            if uri and (region := bucket_region(aws, uri.split("/")[2])) not in (None, profile.region):
-                raise InputError(
-                    f"{uri} is in {region}, and SageMaker reads only from {profile.region}. Copy it there."
-                )
-
-    def _require_datasets(self) -> None:
-        for name, dataset in self.profile.storage.datasets.items() if self.profile.storage.lustre is None else ():
-            bucket, _, prefix = f"{dataset.uri}/".removeprefix("s3://").partition("/")
-            try:
-                found = self.operator.cloud.aws.s3.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1)["KeyCount"]
-            except ClientError as error:
-                found = is_denial(error)
-            if not found:
-                raise InputError(f"There is nothing under {dataset.uri}/. Correct the dataset {name}, and deploy.")
-
-    def _can_undo_deletions(self) -> bool:
-        bucket = self.profile.storage.checkpoints.bucket
-        try:
-            return (
-                bucket is None
-                or self.operator.cloud.aws.s3.get_bucket_versioning(Bucket=bucket).get("Status") == "Enabled"
-            )
-        except ClientError:
-            return False
-
-    def _require_free(self, records: Records) -> None:
-        operator = self.operator
-        require_name_free(operator, records, self.job.name)
-        if not self.settings.prepaid:
-            require_room_under_cap(operator.policy, records, operator.clock.now())
-        if (release := records.get_if_readable(Release, CLUSTER)) and release.under_way:
-            raise OperationError(f"{self.profile.name} is being released. Try again when that has ended.")
-
-    def warnings(self) -> Iterator[str]:
-        if self.settings.image and not self.job.image and self.job.requirements is not None:
-            yield "with sagemaker.image, requirements.txt is not installed"
-        if not self._can_undo_deletions():
-            yield (
-                f"unlike on EC2, what the script deletes is deleted in {self.operator.bucket}, older checkpoints "
-                "included. Switch the bucket's versioning on to be able to undo that"
-            )
-        if self.settings.purchase == "spot" and self.operator.policy.monthly_cap_usd:
-            yield "the cap counts this job at the on-demand price until it ends and SageMaker tells what spot saved"
-        price = sagemaker_price(self.settings, self.profile.region)
-        if price and not self.settings.prepaid:
-            yield from cap_warning(self.operator, price.usd * self.settings.nodes)
-
-    def submit(self) -> TrainingJob:
-        operator, uploads = self.operator, self._uploads
-        await_export(operator, self.job.name)
-        files = {uploads.launcher_prefix + file.name: file.read_bytes() for file in _LAUNCHER_FILES}
-        for key, content in (files | {uploads.code_key: self._archive.data}).items():
-            operator.cloud.aws.s3.put_object(Bucket=operator.bucket, Key=key, Body=content)
-
-        def check(commands: Commands) -> None:
-            self._require_free(commands.records)
-            self._file_system()
-
-        def create(commands: Commands) -> TrainingJob:
-            _move_old_jobs_to_history(commands)
-            commands.records.save(record := self._record(commands.now))
-            commands.lease.require()
-            self._create(record)
-            return record
-
-        return operator.when_ready("run", create, check, kinds=["lustre"] if self._file_system() else [])
-
-    def _record(self, now: float) -> TrainingJob:
-        settings, price = self.settings, sagemaker_price(self.settings, self.profile.region)
-        return TrainingJob(
-            self.request["TrainingJobName"],
-            self.job.name,
-            self.job.command,
-            checkpoints_uri(self.operator.bucket, self.profile.checkpoint_prefix, self.job.name),
-            settings.instance_type,
-            settings.nodes,
-            settings.purchase,
-            price.usd if price else None,
-            price is not None and price.is_lower_bound,
-            now,
-            time.time(),
-            parse_duration(settings.max_wait) if settings.purchase == "spot" else None,
-        )
-
-    def _create(self, record: TrainingJob) -> None:
-        cloud = self.operator.cloud
-        try:
-            cloud.aws.client("sagemaker").create_training_job(**self.request)
-        except ClientError as error:
-            # botocore repeats a call whose answer was lost, and the repeat then meets its own job.
-            if error_code(error) == "ResourceInUse":
-                return
-            # After any other doubt the record stays, and the next pass finds out whether the job exists.
-            if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500) < 500:
-                cloud.table.delete(TrainingJob, record.name)
-            if error_code(error) == "ResourceLimitExceeded":
-                raise OperationError(self._quota_advice(error_message(error))) from None
-            raise
-
-    def _quota_advice(self, message: str) -> str:
-        settings, region = self.settings, self.profile.region
-        if "not available in this region" in message:
-            return f"SageMaker has no {settings.instance_type} in {region}. Choose another type or region."
-        likely = quota_names(settings.instance_type, settings.purchase, warm_pool=False)
-        name = next(iter(re.findall(r"'([^']+)'", message) or likely), "")
-        find = f"--query \"Quotas[?QuotaName=='{name}'].QuotaCode\""
-        return (
-            f"SageMaker refused the job: {message}\n"
-            f'Raise its quota "{name}" in {region}. The first of these prints the CODE:\n'
-            f"  aws service-quotas list-service-quotas --region {region} --service-code sagemaker {find}\n"
-            f"  {increase_command(region, 'sagemaker', 'CODE', 'NUMBER')}"
-        )
-
-
-def _move_old_jobs_to_history(commands: Commands) -> None:
-    """Every pass reads the others. After a day a job's cost has been counted and its alert sent."""
-    for name in commands.records.names(TrainingJob):
-        job = commands.records.get_if_readable(TrainingJob, name)
-        if job and job.is_settled and commands.now > job.seen_at + DAY:
-            past = PastTrainingJob(**{each.name: getattr(job, each.name) for each in dataclasses.fields(job)})
-            commands.cloud.table.put(past)
-            commands.cloud.table.delete(TrainingJob, name)
-
-
-def cancel(commands: Commands, job_id: str) -> None:
-    for job in commands.cloud.training_jobs(commands.records, commands.now, lambda job: job.name == job_id):
-        if job.result is None:
-            commands.records.save(replace(job, stop_reason=job.stop_reason or CANCELLED))
-            commands.cloud.stop_training_job(job_id)
+        # An edit of the section needs no deploy, since all of it but the role's policies only goes into the request.
+        if (edited := target.read_edited_profile()) and edited.sagemaker:
+            section = edited.sagemaker.model_copy(update={"policies": profile.sagemaker.policies})
+            profile = profile.model_copy(update={"sagemaker": section})
+        return TrainingSubmission(self.cluster, profile, request)

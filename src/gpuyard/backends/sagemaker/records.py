@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from gpuyard.state.job_records import CANCELLED, Failure, Outcome, Result
+from gpuyard.backends.sagemaker.failure_reason import read_failure
+from gpuyard.state.job_records import CANCELLED, Outcome, Result
 from gpuyard.state.records import HISTORY_PARTITION, Record
 from gpuyard.util.durations import HOUR, MINUTE
 
-LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 # The record is written before the job is created, so that no job can be unknown to the cap.
 _CREATED_WITHIN = 5 * MINUTE
 _BILLED_STEPS = ("Downloading", "DownloadingTrainingImage", "Training", "Uploading", "Stopping")
 _WAITING_STEPS = ("Starting", "Pending", "LaunchingMLInstances", "Interrupted")
-# As container.py writes it, behind SageMaker's own prefix and before its own suffix.
-_FAILURE = re.compile(
-    r"(?:rank (\d+)|torchrun|pip) on (\S+) ended with status (-?\d+)(.*?)(?:, exit code: \d+)?$", re.DOTALL
-)
+# The first release has no field for a cancel, and knows one by this stop reason. It is a stored value, not a message.
+_FIRST_RELEASE_CANCEL_REASON = "cancelled by hand"
 _LIMITS = {"MaxRuntimeExceeded": "max_runtime is reached", "MaxWaitTimeExceeded": "max_wait is reached"}
 
 
@@ -55,6 +52,22 @@ class TrainingJob(Record):
     is_warm: bool = False
     warm_seconds: float = 0
     result: Result | None = None
+    # Whether a person has cancelled it. The first release's Lambda drops this field when it rewrites the record.
+    cancel_requested: bool = False
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.cancel_requested or self.stop_reason == _FIRST_RELEASE_CANCEL_REASON
+
+    @property
+    def shown_stop_reason(self) -> str:
+        return CANCELLED if self.is_cancelled else self.stop_reason
+
+    def cancelled(self) -> TrainingJob:
+        """The record with a person's cancel. A job that is already being stopped keeps its first reason."""
+        return (
+            self if self.stop_reason else replace(self, cancel_requested=True, stop_reason=_FIRST_RELEASE_CANCEL_REASON)
+        )
 
     @property
     def is_settled(self) -> bool:
@@ -121,11 +134,9 @@ def _result(job: TrainingJob, answer: Mapping[str, Any], now: float) -> Result:
     if answer["TrainingJobStatus"] == "Completed":
         return Result("succeeded", "every rank ended with status 0", at, attempts)
     if answer["TrainingJobStatus"] == "Stopped":
-        outcome: Outcome = "cancelled" if job.stop_reason == CANCELLED else "stopped"
-        return Result(outcome, job.stop_reason or _LIMITS.get(job.step, "it was stopped in SageMaker"), at, attempts)
-    reason = answer.get("FailureReason", "SageMaker gives no reason")
-    if (found := _FAILURE.search(reason)) is None:
-        return Result("failed", reason, at, attempts)
-    rank, host, status, lines = found.groups()
-    failure = Failure(int(status), at, lines.strip().splitlines(), int(rank) if rank else None, host)
-    return Result("failed", reason[found.start() : found.end(3)], at, attempts, failure)
+        outcome: Outcome = "cancelled" if job.is_cancelled else "stopped"
+        return Result(
+            outcome, job.shown_stop_reason or _LIMITS.get(job.step, "it was stopped in SageMaker"), at, attempts
+        )
+    reason, failure = read_failure(answer.get("FailureReason", "SageMaker gives no reason"), at)
+    return Result("failed", reason, at, attempts, failure)

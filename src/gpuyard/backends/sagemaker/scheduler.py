@@ -1,55 +1,99 @@
-"""What a pass does for the cluster's SageMaker jobs: follows them, counts their cost, and stops them at the cap."""
+"""Teardown's side of SageMaker jobs: it follows them, reports their cost, and stops them at the monthly cap."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
+from gpuyard.backends.sagemaker.api import TrainingJobs
 from gpuyard.backends.sagemaker.records import TrainingJob
-from gpuyard.state.records import Spend
 from gpuyard.state.table import Records
-from gpuyard.teardown.cloud import Cloud
-from gpuyard.teardown.spend import month_start
+from gpuyard.teardown.alerts import Alert, Alerts
+from gpuyard.teardown.clients import ClusterClients
+from gpuyard.teardown.scheduler import HandledPool, Isolation, PassContext, Scheduler
+from gpuyard.teardown.workload import JobCost, LiveJob, Unknown, Workload
 
 
-def with_training(spend: Spend, earlier: Spend | None, jobs: Sequence[TrainingJob], on_record: Sequence[str]) -> Spend:
-    """Adds what each job has cost since it was last counted, which is less than nothing when spot's saving is known.
-
-    What was counted is in the same record as the sum, so a pass that ends early counts nothing twice. Pure.
-    """
-    counted = {name: usd for name, usd in (earlier.counted if earlier else {}).items() if name in on_record}
-    is_new_month = earlier is None or earlier.month != spend.month
-    carried = {
-        name: usd
-        for name, usd in (counted if is_new_month or not earlier else earlier.carried).items()
-        if name in counted
-    }
-    usd = spend.usd
-    for job in jobs:
-        if job.name in counted or not job.is_settled or job.seen_at >= month_start(spend.at).timestamp():
-            change = job.usd - counted.get(job.name, 0)
-            # A saving on an earlier month's hours is not this month's to get back.
-            usd += change if change >= 0 else change * max(1 - carried.get(job.name, 0) / counted[job.name], 0)
-        counted[job.name] = job.usd
-    hourly = sum(job.hourly_usd for job in jobs)
-    rate = spend.hourly_usd - spend.training_hourly_usd + hourly
-    return replace(
-        spend, usd=max(usd, 0), hourly_usd=rate, training_hourly_usd=hourly, counted=counted, carried=carried
-    )
+def _subject(name: str) -> tuple[str, str]:
+    """How errors name a job, and the prefix of its alerts' keys."""
+    return f"the SageMaker job {name}", f"training/{name}/"
 
 
-def keep(cloud: Cloud, records: Records, job: TrainingJob, cap_usd: float | None) -> TrainingJob:
-    """Records what was seen. `cap_usd` is given only when it is reached."""
-    at_cap = cap_usd is not None and not job.prepaid
-    if at_cap and job.result is None:
-        job = replace(job, stop_reason=job.stop_reason or f"the monthly cap of ${cap_usd:,.0f} is reached")
-    if job.result is None and job.max_wait is not None and job.waited_seconds >= job.max_wait:
-        job = replace(job, stop_reason=job.stop_reason or "max_wait is reached")
-    if job != records.get(TrainingJob, job.name):
-        records.save(job)
-    # Again in each pass until it shows, in case whoever asked first did not get as far as the call.
-    if job.stop_reason and job.result is None and job.step not in ("", "Stopping"):
-        cloud.stop_training_job(job.name)
-    if at_cap and job.is_warm:
-        cloud.end_warm_pool(job.name)
-    return job
+def _alerts(texts: Alerts, job: TrainingJob) -> Iterator[Alert]:
+    amount = f"at least ${job.usd:,.2f}" if job.usd_is_lower_bound else f"${job.usd:,.2f}"
+    cost = f"it has cost {amount if job.node_usd else 'an unknown amount'} on SageMaker"
+    if job.is_warm:
+        cost += ", and its warm pool goes on billing"
+    return texts.of_job_result(f"training/{job.name}/", job.name, job.job_name, job.result, cost)
+
+
+class SageMakerScheduler(Scheduler):
+    """Follows the training jobs that have a record in the cluster's table, and touches no other."""
+
+    alert_prefix = "training/"
+    uses_pools = False
+
+    def __init__(self, clients: ClusterClients, records: Records, now: float) -> None:
+        super().__init__(clients, records, now)
+        self._api = TrainingJobs(clients.aws)
+        self._jobs: dict[str, TrainingJob] = {}
+        self._asked_to_stop: set[str] = set()
+
+    def observe(self, job_name: str | None = None) -> Workload:
+        unknown = []
+        for name in self.records.names(TrainingJob):
+            job = None
+            try:
+                job = self.records.get(TrainingJob, name)
+                # Each job that has not settled costs a call to SageMaker, which throttles them.
+                if job and job_name in (None, job.job_name):
+                    self._jobs[name] = self._api.refreshed(job, self.now)
+            except Exception as error:
+                subject, prefix = _subject(name)
+                unknown.append(Unknown(subject, error, prefix, pools=(), blocks_commands=job is not None))
+        jobs = self._jobs.values()
+        return Workload(
+            jobs=[LiveJob(job.name, job.job_name, job.nodes, place="SageMaker") for job in jobs if job.result is None],
+            warm_job_ids=[job.name for job in jobs if job.is_warm],
+            last_ended_at=max((job.result.at for job in jobs if job.result), default=None),
+            costs=[
+                JobCost(job.name, job.usd, job.hourly_usd, settled_at=job.seen_at if job.is_settled else None)
+                for job in jobs
+            ],
+            unknown=unknown,
+        )
+
+    def drain(self, pool: HandledPool, context: PassContext) -> None:
+        """A SageMaker job has instances of its own, and goes on when a pool is parked."""
+
+    def resume(self, pool: HandledPool, context: PassContext) -> None:
+        """A SageMaker job has instances of its own, and needs no pool."""
+
+    def reconcile(self, context: PassContext) -> None:
+        for job in list(self._jobs.values()):
+            with context.log.isolating(*_subject(job.name)):
+                has_waited_too_long = job.max_wait is not None and job.waited_seconds >= job.max_wait
+                self._save_and_stop(job, "max_wait is reached" if has_waited_too_long else "")
+                context.log.alerts += _alerts(context.log.texts, job)
+
+    def stop_billing(self, reached_cap_usd: float | None, isolating: Isolation) -> None:
+        for job in list(self._jobs.values()):
+            if reached_cap_usd is not None and job.prepaid:
+                continue
+            with isolating(*_subject(job.name)):
+                if reached_cap_usd is not None:
+                    self._save_and_stop(job, f"the monthly cap of ${reached_cap_usd:,.0f} is reached")
+                if job.is_warm:
+                    self._api.end_warm_pool(job.name)
+
+    def _save_and_stop(self, job: TrainingJob, stop_reason: str) -> None:
+        """Saves what was observed, and stops a live job if it has a reason to stop: this one, or an earlier one."""
+        if job.result is None:
+            job = self._jobs[job.name] = replace(job, stop_reason=job.stop_reason or stop_reason)
+        if job != self.records.get(TrainingJob, job.name):
+            self.records.save(job)
+        # Each pass asks again until the stop shows, in case whoever recorded the reason did not get as far as the call.
+        must_stop = job.stop_reason and job.result is None and job.step not in ("", "Stopping")
+        if must_stop and job.name not in self._asked_to_stop:
+            self._asked_to_stop.add(job.name)
+            self._api.stop(job.name)

@@ -17,9 +17,9 @@ from gpuyard.util.durations import duration_text
 from gpuyard.util.wording import count
 
 if TYPE_CHECKING:
-    from gpuyard.operations.deploy import Plan
+    from gpuyard.operations.deploy_plan import Plan
     from gpuyard.operations.preflight.result import Check
-    from gpuyard.operations.status import ClusterStatus, NextAction, NodeStatus, SpendStatus
+    from gpuyard.operations.status_report import ClusterStatus, NextAction, NodeStatus, SpendStatus
     from gpuyard.operations.sweep import Sweep
 
 _NODES_SHOWN = 12

@@ -14,6 +14,7 @@ from gpuyard.cost.compare import Comparison, Option
 from gpuyard.hardware.unit_prices import HOURS_A_MONTH
 from gpuyard.profile import Profile
 from gpuyard.util.durations import HOUR, duration_text
+from gpuyard.util.wording import dollars
 
 if TYPE_CHECKING:
     from gpuyard.cost.live import ActualMonth
@@ -27,12 +28,6 @@ STATE_NAMES: dict[State, str] = {
 }
 LOWER_BOUND_NOTE = "A total that says 'at least' leaves out what is unknown. --live fetches today's prices from AWS."
 _BAR_WIDTH = 24
-
-
-def dollars(usd: float | None, is_lower_bound: bool = False, digits: int = 2) -> str:
-    if usd is None:
-        return "unknown"
-    return f"{'at least ' * is_lower_bound}${usd:,.{4 if 0 < usd < 0.1 else digits}f}"
 
 
 def _rate(item: Item) -> str:

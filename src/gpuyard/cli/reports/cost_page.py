@@ -7,17 +7,9 @@ from collections.abc import Sequence
 from datetime import date
 from html import escape
 
-from gpuyard.cli.reports.cost import (
-    CostReport,
-    Row,
-    bill_notes,
-    bill_rows,
-    comparison_title,
-    dollars,
-    option_cost,
-    option_notes,
-)
+from gpuyard.cli.reports.cost import CostReport, Row, bill_notes, bill_rows, comparison_title, option_cost, option_notes
 from gpuyard.cost.compare import Comparison, Option
+from gpuyard.util.wording import dollars
 
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = {

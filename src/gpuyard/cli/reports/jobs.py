@@ -9,6 +9,7 @@ from gpuyard.cli.output import table, without_colours
 from gpuyard.profile.findings import printable
 from gpuyard.util.clock import from_iso_time
 from gpuyard.util.durations import duration_text
+from gpuyard.util.names import ClusterId
 from gpuyard.util.wording import count
 
 if TYPE_CHECKING:
@@ -49,6 +50,12 @@ def ending_text(job: JobStatus) -> str:
         resume = "" if job.state == "succeeded" else f" `gpuyard run` with --name {job.name} resumes from them."
         lines.append(f"Its checkpoints go to {job.checkpoints}.{resume}")
     return "\n".join(filter(None, lines))
+
+
+def job_commands_text(cluster: ClusterId, job_name: str) -> str:
+    """The commands that follow a job and cancel it."""
+    where = f"{cluster.name} {job_name} --region {cluster.region}"
+    return f"  gpuyard logs {where} -f\n  gpuyard cancel {where}"
 
 
 def job_line(job: JobStatus) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from gpuyard.aws.clients import Aws
-from gpuyard.aws.stacks import Stack, find_stacks
+from gpuyard.aws.stacks import Stack, Stacks
 from gpuyard.cluster.deployed import deployed_profiles
 from gpuyard.profile import Pool, Profile
 from gpuyard.profile.setup_script import read_setup_script
@@ -31,7 +31,9 @@ class DeployScope:
         """Reads the cluster's deployed stacks, and the profiles that are stored in them."""
         # A stack that failed may lack any of its resources, so it counts as one that is yet to be created.
         stacks = {
-            kind: each for kind, each in find_stacks(aws, profile.name).items() if not each.failed and not each.empty
+            kind: each
+            for kind, each in Stacks(aws, profile.name).find_all().items()
+            if not each.failed and not each.empty
         }
         return cls(profile, starting_pools, stacks, deployed_profiles(aws, stacks))
 

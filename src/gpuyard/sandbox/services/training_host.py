@@ -12,11 +12,11 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from gpuyard.backends.sagemaker.records import LOG_GROUP
 from gpuyard.sandbox.context import Json, SandboxContext
 from gpuyard.sandbox.kill import kill_marked
 from gpuyard.sandbox.machine import LOOPBACK, SHARED_COMPUTER
 from gpuyard.sandbox.services.synced_folder import SyncedFolder
+from gpuyard.util.names import SAGEMAKER_LOG_GROUP
 
 _HOST_VARIABLE = "GPUYARD_SANDBOX_HOST"
 _ALL_EVENTS = ("NEW", "CHANGED", "DELETED")
@@ -30,7 +30,7 @@ class TrainingHost:
         self._root = context.folder / "training" / request["TrainingJobName"] / f"algo-{index + 1}"
         self._s3, self._logs = context.client("s3", region), context.client("logs", region)
         self._stream = {
-            "logGroupName": LOG_GROUP,
+            "logGroupName": SAGEMAKER_LOG_GROUP,
             "logStreamName": f"{request['TrainingJobName']}/algo-{index + 1}-{int(time.time())}",
         }
         self._process: subprocess.Popen[bytes] | None = None
@@ -58,7 +58,7 @@ class TrainingHost:
             self._checkpoints = SyncedFolder(self._s3, local_folder, bucket, prefix)
             self._checkpoints.import_listing()
         with contextlib.suppress(ClientError):
-            self._logs.create_log_group(logGroupName=LOG_GROUP)
+            self._logs.create_log_group(logGroupName=SAGEMAKER_LOG_GROUP)
         self._logs.create_log_stream(**self._stream)
         algorithm = request["AlgorithmSpecification"]
         program, *options = map(self._local_path, algorithm["ContainerEntrypoint"])

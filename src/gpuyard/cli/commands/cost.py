@@ -1,10 +1,8 @@
-"""`cost`. It starts without boto3, which only --live and --actual import."""
+"""The `cost` command."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,27 +14,17 @@ from gpuyard.cli.output import print_json, say, show
 from gpuyard.cli.reports import cost as cost_reports
 from gpuyard.cli.reports.cost_page import cost_page
 from gpuyard.cost.assumptions import Assumptions
-from gpuyard.cost.bill import Bill, bill_of
-from gpuyard.cost.compare import Comparison, compare
-from gpuyard.hardware.prices import Lookup, Price, price
-from gpuyard.profile import Pool, Profile, SageMaker, load_profile
-from gpuyard.util.errors import InputError, OperationError
-from gpuyard.util.wording import listing
+from gpuyard.cost.bill import bill_of
+from gpuyard.hardware.prices import Lookup, price
+from gpuyard.operations.cost import compare_pool, live_lookup, require_under
+from gpuyard.profile import Profile, load_profile
+from gpuyard.util.errors import InputError
 
 _COMPARED_HOURS = 7 * 24
 
 
 def _today() -> date:
     return datetime.now(UTC).date()
-
-
-def _compare(profile: Profile, name: str | None, hours: float, assumed: Assumptions, lookup: Lookup) -> Comparison:
-    parts: dict[str, Pool | SageMaker] = {pool.name: pool for pool in profile.compute}
-    parts = parts or ({"sagemaker": profile.sagemaker} if profile.sagemaker else {})
-    if name not in parts and (name is not None or len(parts) > 1):
-        raise InputError(f"--compare is for one pool. Give --pool {listing(parts)}.")
-    part = parts[name or next(iter(parts))]
-    return compare(profile, part.hardware, part.nodes, hours, assumed, lookup)
 
 
 def _show_actual(profile: Profile, *, as_json: bool) -> None:
@@ -52,37 +40,7 @@ def _show_actual(profile: Profile, *, as_json: bool) -> None:
 
 
 def _live_lookup(profile: Profile) -> Lookup:
-    """What AWS does not give falls back on the bundled price, with that one's own date."""
-    from gpuyard.cost.live import LivePrices, is_listed
-
-    live = LivePrices(connect(profile.region), _today(), profile.network.zone)
-
-    @functools.cache
-    def lookup(service: str, item: str, region: str, kind: str) -> Price | None:
-        if found := live.fetch(service, item, region, kind):
-            return found
-        if (bundled := price(service, item, region, kind)) and is_listed(service, item, kind):
-            say(f"warning: AWS gave no price for {service} {item} ({kind}) in {region}, so the bundled one is used.")
-        return bundled
-
-    return lookup
-
-
-def _require_under(bill: Bill, limit: float) -> None:
-    state = max(bill.states, key=bill.hourly_usd)
-    if (usd := bill.hourly_usd(state)) > limit:
-        raise OperationError(
-            f"It costs {cost_reports.dollars(usd, bill.is_lower_bound(state))} an hour, which is above ${limit:,.2f}."
-        )
-    unknown = [item for item in bill.items if item.is_lower_bound]
-    # The rest only warns: without an account, the user has no way to give its price.
-    if nodes := next((item for item in unknown if item.category == "nodes"), None):
-        raise OperationError(
-            f"It cannot be shown to be under ${limit:,.2f}: {nodes.what} has no known price. Set usd_per_node_hour."
-        )
-    if unknown:
-        left_out = listing(dict.fromkeys(item.category for item in unknown), "and")
-        say(f"warning: it is under ${limit:,.2f} without {left_out}, whose prices are unknown. --live fetches them.")
+    return live_lookup(connect(profile.region), profile, _today(), say)
 
 
 def cost(
@@ -125,7 +83,7 @@ def cost(
     # Spot prices differ by zone.
     has_moved = old and live and old.network.zone != profile.network.zone
     earlier = bill_of(old, assumed, _live_lookup(old) if has_moved else lookup) if old else None
-    comparison = _compare(profile, pool, length or _COMPARED_HOURS, assumed, lookup) if comparing else None
+    comparison = compare_pool(profile, pool, length or _COMPARED_HOURS, assumed, lookup) if comparing else None
     report = cost_reports.CostReport(profile, bill_of(profile, assumed, lookup), assumed, length, earlier, comparison)
     if html and comparison:
         _write_page(html, cost_page(report, comparison, _today()))
@@ -133,7 +91,7 @@ def cost(
         print_json(report.json())
     else:
         show(report.markdown() if form == "markdown" else report.text())
-    return None if limit is None else _require_under(report.bill, limit)
+    return None if limit is None else require_under(report.bill, limit, say)
 
 
 def _write_page(file: Path, page: str) -> None:
@@ -149,6 +107,3 @@ def _write_page(file: Path, page: str) -> None:
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
     say(f"Wrote {file}.")
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (cost,)

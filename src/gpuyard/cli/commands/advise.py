@@ -1,55 +1,23 @@
-"""`advise`."""
+"""The `advise` command."""
 
 from __future__ import annotations
 
 import dataclasses
-import textwrap
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from gpuyard.cli.arguments import AsJson, checked_hours, checked_quantity, checked_region
-from gpuyard.cli.offline import write_starter
-from gpuyard.cli.output import print_json, show, table
-from gpuyard.cli.reports.cost import Row, date_text, dollars
+from gpuyard.cli.arguments import AsJson, announce_new_profile, checked_hours, checked_quantity, checked_region
+from gpuyard.cli.output import print_json, show
+from gpuyard.cli.reports.advice import advice_text
 from gpuyard.cost import advice
-from gpuyard.cost.advice import FORMULAS, Choice, Task
+from gpuyard.cost.advice import FORMULAS, Task
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.purchase import MAX_NODES
-from gpuyard.util.durations import HOUR, duration_text
+from gpuyard.operations.init import write_starter
 from gpuyard.util.errors import InputError, OperationError
 from gpuyard.util.quantities import quantity_text
-
-
-def _advice_text(task: Task, choices: Sequence[Choice]) -> str:
-    rows: list[Row] = [("TYPE", "GPU", "NODES", "FITS FROM", "TIME", "COST", "AS OF", "GiB A GPU", "PARALLELISM", "")]
-    for each in choices:
-        notes = ["too late"] * (not each.meets_deadline) + ["on a Capacity Block"] * (each.purchase != "on-demand")
-        rows.append(
-            (
-                *(
-                    each.instance_type,
-                    each.gpu,
-                    str(each.nodes),
-                    str(each.fewest_nodes),
-                    duration_text(each.hours * HOUR),
-                ),
-                *(dollars(each.usd, digits=0 if (each.usd or 0) >= 100 else 2), date_text(each.as_of)),
-                *(f"{each.memory_gib_per_gpu:.0f}", each.parallelism, ", ".join(notes)),
-            )
-        )
-    what = f"{quantity_text(task.parameters)} parameters on {quantity_text(task.tokens)} tokens ({task.method})"
-    what += f" at {task.mfu:.0%} of peak" if task.mfu else ""
-    title = (
-        f"{what} in {task.region}, with the fewest nodes that finish within {duration_text(task.deadline_hours * HOUR)}"
-    )
-    formulas = "\n".join(
-        textwrap.fill(formula, 110, initial_indent="  ", subsequent_indent="    ") for formula in FORMULAS
-    )
-    caveat = "An estimate for a dense transformer. Published runs have taken from 0.9 to 2.6 times as long."
-    return f"{title}\n\n{table(rows)}\n\n{caveat}\n{formulas}"
 
 
 def advise(
@@ -95,7 +63,7 @@ def advise(
             }
         )
     else:
-        show(_advice_text(task, choices))
+        show(advice_text(task, choices))
     if not choices[0].meets_deadline:
         raise OperationError(
             f"No cluster of up to {MAX_NODES:,} nodes finishes in time. Give a later --deadline, or fewer --tokens."
@@ -107,5 +75,4 @@ def advise(
             write, name="my-cluster", region=region, instance_type=best.instance_type, nodes=best.nodes, zone=None
         )
 
-
-COMMANDS: tuple[Callable[..., None], ...] = (advise,)
+        announce_new_profile(write)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import math
 import os
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -41,6 +40,3 @@ def sandbox(
             say(f"This shell's AWS is an emulated account at {running.endpoint}. Leave with `exit`.")
         status = running.run(command or [os.environ.get("SHELL", "/bin/sh")])
     raise typer.Exit(status)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (sandbox,)

@@ -1,0 +1,43 @@
+"""The SNS topic to which a cluster's alerts are sent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.aws.errors import is_denial
+from gpuyard.util.names import Names
+
+
+@dataclass(frozen=True)
+class AlertTopic:
+    """The client of one cluster's alert topic."""
+
+    aws: Aws
+    cluster: str
+
+    @cached_property
+    def arn(self) -> str:
+        identity = self.aws.sts.get_caller_identity()
+        partition = identity["Arn"].split(":")[1]
+        return f"arn:{partition}:sns:{self.aws.region}:{identity['Account']}:{Names(self.cluster).topic}"
+
+    def publish(self, subject: str, text: str) -> None:
+        # SNS takes fewer than 100 characters of subject, and no control characters.
+        line = "".join(c for c in f"gpuyard {self.cluster}: {subject}" if " " <= c <= "~")
+        self.aws.sns.publish(TopicArn=self.arn, Subject=line if len(line) < 100 else f"{line[:96]}...", Message=text)
+
+    def subscriptions(self) -> dict[str, bool]:
+        """Whether each subscriber has confirmed. Only advice, so a denial gives none."""
+        try:
+            pages = self.aws.sns.get_paginator("list_subscriptions_by_topic").paginate(TopicArn=self.arn)
+            return {
+                each["Endpoint"]: each["SubscriptionArn"].startswith("arn:") for each in pages.search("Subscriptions[]")
+            }
+        except ClientError as error:
+            if is_denial(error) or error_code(error) == "NotFound":
+                return {}
+            raise

@@ -1,0 +1,224 @@
+"""FSx for Lustre: file systems, their data repository associations and tasks, and the state of their export."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.clients import Aws, error_code
+from gpuyard.aws.fsx_event_log import is_export_failure
+from gpuyard.util.durations import HOUR, MINUTE
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import CLUSTER_TAG, Names
+
+_LOG_PAGES = 10
+_FAILURES_SHOWN = 3
+
+
+class MissingEventLogError(OperationError):
+    """Someone has deleted the log group in which FSx names the files that it could not export."""
+
+
+@dataclass(frozen=True)
+class Association:
+    id: str
+    folder: str
+    lifecycle: str
+    imports: list[str]
+    exports: list[str]
+    s3_path: str = ""
+    # In seconds.
+    age: float = 0
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of a file system's data repository tasks."""
+
+    id: str
+    is_import: bool
+    lifecycle: str
+    # In seconds.
+    age: float
+    failed_files: int | None = None
+    message: str = ""
+
+    @property
+    def is_running(self) -> bool:
+        return self.lifecycle in ("PENDING", "EXECUTING", "CANCELING")
+
+
+@dataclass(frozen=True)
+class ExportTask:
+    lifecycle: str
+    # None until FSx says.
+    failed_files: int | None
+    message: str = ""
+
+
+def _fsx_pages(describe: Callable[..., Any], file_system_id: str) -> Iterator[Any]:
+    """botocore has no paginator for FSx's links and tasks. A file system that is gone has neither."""
+    request: dict[str, Any] = {"Filters": [{"Name": "file-system-id", "Values": [file_system_id]}]}
+    try:
+        yield (page := describe(**request))
+        while token := page.get("NextToken"):
+            yield (page := describe(**request, NextToken=token))
+    except ClientError as error:
+        if error_code(error) != "FileSystemNotFound":
+            raise
+
+
+def _age(resource: Any) -> float:
+    return time.time() - float(resource["CreationTime"].timestamp()) if "CreationTime" in resource else 0
+
+
+@dataclass(frozen=True)
+class FileSystems:
+    """The client of one cluster's Lustre file systems."""
+
+    aws: Aws
+    cluster: str
+
+    def writers(self, client_group_id: str) -> list[str]:
+        """The cluster's instances, and whatever else is in the security group that may mount Lustre."""
+        ec2 = self.aws.ec2
+        instances = ec2.get_paginator("describe_instances").paginate(
+            Filters=[
+                {"Name": f"tag:{CLUSTER_TAG}", "Values": [self.cluster]},
+                {"Name": "instance-state-name", "Values": ["pending", "running", "stopping", "shutting-down"]},
+            ]
+        )
+        interfaces = ec2.get_paginator("describe_network_interfaces").paginate(
+            Filters=[{"Name": "group-id", "Values": [client_group_id]}]
+        )
+        return [
+            *instances.search("Reservations[].Instances[].InstanceId"),
+            *interfaces.search("NetworkInterfaces[?Status != 'available'].NetworkInterfaceId"),
+        ]
+
+    def associations(self, file_system_id: str) -> list[Association]:
+        pages = _fsx_pages(self.aws.fsx.describe_data_repository_associations, file_system_id)
+        return [
+            Association(
+                link["AssociationId"],
+                link["FileSystemPath"].strip("/"),
+                link["Lifecycle"],
+                list(link.get("S3", {}).get("AutoImportPolicy", {}).get("Events", [])),
+                list(link.get("S3", {}).get("AutoExportPolicy", {}).get("Events", [])),
+                link.get("DataRepositoryPath", ""),
+                _age(link),
+            )
+            for page in pages
+            for link in page["Associations"]
+        ]
+
+    def exists(self, file_system_id: str) -> bool:
+        try:
+            self.aws.fsx.describe_file_systems(FileSystemIds=[file_system_id])
+        except ClientError as error:
+            if error_code(error) != "FileSystemNotFound":
+                raise
+            return False
+        return True
+
+    def tasks(self, file_system_id: str) -> list[Task]:
+        pages = _fsx_pages(self.aws.fsx.describe_data_repository_tasks, file_system_id)
+        return [
+            Task(
+                task["TaskId"],
+                task["Type"] == "IMPORT_METADATA_FROM_REPOSITORY",
+                task["Lifecycle"],
+                _age(task),
+                task.get("Status", {}).get("FailedCount"),
+                task.get("FailureDetails", {}).get("Message", ""),
+            )
+            for page in pages
+            for task in page["DataRepositoryTasks"]
+        ]
+
+    def start_import(self, file_system_id: str, links: Sequence[Association]) -> str:
+        return self.aws.fsx.create_data_repository_task(
+            Type="IMPORT_METADATA_FROM_REPOSITORY",
+            FileSystemId=file_system_id,
+            Paths=[link.s3_path for link in links],
+            Report={"Enabled": False},
+        )["DataRepositoryTask"]["TaskId"]
+
+    def set_exports(self, link: Association, events: list[str]) -> None:
+        policies: Any = {"AutoImportPolicy": {"Events": link.imports}, "AutoExportPolicy": {"Events": events}}
+        self.aws.fsx.update_data_repository_association(AssociationId=link.id, S3=policies)
+
+    def export_queue_age(self, file_system_id: str, since: float, now: float) -> float | None:
+        """The latest reading that was taken wholly after `since`, in seconds. None if there is none."""
+        if now - since < MINUTE:
+            # No whole period fits, and CloudWatch refuses a window that is empty once it is rounded.
+            return None
+        dimensions = {"FileSystemId": file_system_id, "Publisher": "AutoExport"}
+        points = self.aws.cloudwatch.get_metric_statistics(
+            Namespace="AWS/FSx",
+            MetricName="AgeOfOldestQueuedMessage",
+            Dimensions=[{"Name": name, "Value": value} for name, value in dimensions.items()],
+            StartTime=datetime.fromtimestamp(max(since, now - 3 * HOUR), timezone.utc),
+            EndTime=datetime.fromtimestamp(now, timezone.utc),
+            Period=60,
+            Statistics=["Maximum"],
+        )["Datapoints"]
+        # CloudWatch rounds the start down, which can bring in a minute in which the writer was still there.
+        later = [point for point in points if point["Timestamp"].timestamp() >= since]
+        return max(later, key=lambda point: point["Timestamp"])["Maximum"] if later else None
+
+    def export_failures(
+        self, file_system_id: str, since: float, cursor: str | None = None
+    ) -> tuple[list[str], str | None]:
+        """The first failures, and where to go on if the log is too long for one pass.
+
+        Read unfiltered, since a pattern that is slightly wrong would find nothing and pass for proof.
+        """
+        log_group = Names(self.cluster).lustre_logs
+        request: dict[str, Any] = {
+            "logGroupName": log_group,
+            "startTime": int(since * 1000),
+        }
+        for _ in range(_LOG_PAGES):
+            if cursor:
+                request["nextToken"] = cursor
+            try:
+                page = self.aws.logs.filter_log_events(**request)
+            except ClientError as error:
+                if error_code(error) != "ResourceNotFoundException":
+                    raise
+                raise MissingEventLogError(
+                    f"the log group {log_group} has been deleted, so export failures may have gone "
+                    "unseen. `--export-again` creates it anew, and relies on the export task alone"
+                ) from None
+            failures = []
+            for event in page["events"]:
+                about = re.search(r"fs-[0-9a-f]+", event.get("logStreamName", ""))
+                ours = about is None or about[0] == file_system_id
+                if ours and is_export_failure(event["message"]):
+                    failures.append(event["message"][:300])
+            cursor = page.get("nextToken")
+            if failures or cursor is None:
+                return failures[:_FAILURES_SHOWN], None
+        return [], cursor
+
+    def start_export(self, file_system_id: str, folders: list[str], token: str) -> str:
+        """The same token gives the same task, so this is safe to repeat."""
+        return self.aws.fsx.create_data_repository_task(
+            Type="EXPORT_TO_REPOSITORY",
+            FileSystemId=file_system_id,
+            Paths=folders,
+            Report={"Enabled": False},
+            ClientRequestToken=token,
+        )["DataRepositoryTask"]["TaskId"]
+
+    def export_task(self, task_id: str) -> ExportTask:
+        (task,) = self.aws.fsx.describe_data_repository_tasks(TaskIds=[task_id])["DataRepositoryTasks"]
+        failed_files = task.get("Status", {}).get("FailedCount")
+        return ExportTask(task["Lifecycle"], failed_files, task.get("FailureDetails", {}).get("Message", ""))

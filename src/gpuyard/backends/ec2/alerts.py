@@ -1,0 +1,41 @@
+"""The alerts about a job on a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpuyard.aws.groups import Group
+from gpuyard.state.job_records import JobSnapshot
+from gpuyard.state.records import PoolSettings
+from gpuyard.teardown.alerts import NO_POOL, Alert, Alerts, hourly_text
+
+
+def job_alerts(texts: Alerts, snapshot: JobSnapshot, settings: PoolSettings, group: Group) -> Iterator[Alert]:
+    job, progress, result = snapshot.job, snapshot.progress, snapshot.result
+    name, logs = job.spec.name, f"look at {texts.command('logs', job.id)}"
+    cost = (
+        f"its pool costs {hourly_text(settings.hourly_usd(group.desired))}" if group.desired else "its pool is parked"
+    )
+
+    def alert(key: str, what: str, when: float, remedy: str) -> Alert:
+        text = f"The job {name} {what.rstrip('.')}."
+        return Alert(f"job/{job.pool}/{job.id}/{key}", text, texts.time(when), cost, remedy, NO_POOL)
+
+    cancel = f"{texts.command('cancel', name)} ends it"
+    yield from texts.of_job_result(f"job/{job.pool}/{job.id}/", job.id, name, result, cost)
+    if snapshot.over_tcp:
+        what = "runs over TCP, not EFA, and is many times slower"
+        yield alert("tcp", what, texts.now, f"give it an image with aws-ofi-nccl and the EFA software; {cancel}")
+    if result:
+        return
+    if progress.stalled_since is not None:
+        what = "may hang: it has printed nothing and written no checkpoint for an hour"
+        remedy = f"{logs}; {cancel}, and `--stall-timeout` restarts such a job by itself"
+        yield alert(f"stall/{progress.stalled_since}", what, progress.stalled_since, remedy)
+    if progress.saving_problem:
+        remedy = f"mend that, or copy them from the node with {texts.command('shell')}; a park would lose them"
+        yield alert("saving", f"has checkpoints only on a node's disk. {progress.saving_problem}", texts.now, remedy)
+    for node, at in job.replaced.items():
+        # The other keys count starts of the whole pool that have failed.
+        if node.startswith("i-"):
+            yield alert(f"replaced/{node}", f"gets another node in place of {node}", at, logs)

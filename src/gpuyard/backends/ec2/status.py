@@ -1,0 +1,52 @@
+"""Turns the records of a job on a pool into the status that the commands report."""
+
+from __future__ import annotations
+
+import time
+
+from gpuyard.jobs.status import JobState, JobStatus
+from gpuyard.node.job.attempts import LOST_AFTER
+from gpuyard.runtime.contract import checkpoints_uri
+from gpuyard.state.job_records import JobSnapshot
+from gpuyard.state.records import PoolState
+from gpuyard.util.clock import iso_time
+from gpuyard.util.durations import duration_text
+
+OVER_TCP = "NCCL runs over TCP, not EFA, and is many times slower"
+
+
+def _live_state(snapshot: JobSnapshot, pool: PoolState | None) -> tuple[JobState, str]:
+    job, progress = snapshot.job, snapshot.progress
+    if pool and pool.mode == "parked":
+        return "waiting", f"the pool is parked: {pool.reason}"
+    # No node leads, so what the last one wrote no longer holds.
+    if abs(time.time() - progress.beat) > LOST_AFTER:
+        return "stopping" if job.cancel else "waiting", "no node is ready for it yet; `gpuyard status` shows them"
+    if progress.phase == "waiting":
+        return "waiting", progress.reason
+    return "stopping" if job.cancel or progress.phase != "running" else "running", progress.reason
+
+
+def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float) -> JobStatus:
+    job, progress, result = snapshot.job, snapshot.progress, snapshot.result
+    state, reason = _live_state(snapshot, pool)
+    warnings = [OVER_TCP] if snapshot.over_tcp else []
+    if progress.stalled_since and not result:
+        warnings.append(f"no output and no checkpoint for {duration_text(now - progress.stalled_since)}")
+    if progress.saving_problem:
+        warnings.append(progress.saving_problem)
+    status = JobStatus(
+        id=job.id,
+        name=job.spec.name,
+        on="ec2",
+        pool=job.pool,
+        state=state,
+        reason=reason,
+        nodes=job.nodes,
+        attempts=progress.attempts,
+        command=job.spec.command,
+        checkpoints=checkpoints_uri(job.spec.storage.bucket, job.spec.storage.prefix, job.spec.name),
+        submitted_at=iso_time(job.submitted_at),
+        warnings=warnings,
+    )
+    return status.with_result(result) if result else status

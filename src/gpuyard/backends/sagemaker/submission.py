@@ -1,0 +1,228 @@
+"""Checks, uploads and creates one SageMaker training job. It is recorded under the cluster's lease."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from gpuyard.aws.buckets import bucket_region
+from gpuyard.aws.clients import error_code, error_message
+from gpuyard.aws.errors import is_denial
+from gpuyard.aws.quotas import increase_command
+from gpuyard.backends.sagemaker.records import PastTrainingJob, TrainingJob
+from gpuyard.backends.sagemaker.request import Deployed, FileSystem, Uploads, Vpc, training_job_name, training_request
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.cluster.readiness import require_bucket
+from gpuyard.hardware.sagemaker import quota_names
+from gpuyard.jobs.access_checks import require_network, require_secrets
+from gpuyard.jobs.handover import EarlierRun, await_export
+from gpuyard.jobs.package import Archive, pack
+from gpuyard.jobs.request import Request
+from gpuyard.jobs.submission import cap_warning, code_key, require_name_free
+from gpuyard.profile import Profile, SageMaker
+from gpuyard.profile.prices import sagemaker_price
+from gpuyard.profile.rules.sagemaker import cap_counts_training
+from gpuyard.runtime import container, launcher
+from gpuyard.runtime.contract import checkpoints_uri
+from gpuyard.state.records import CLUSTER, Release
+from gpuyard.state.table import Records
+from gpuyard.teardown.commands import Commands, require_room_under_cap
+from gpuyard.util.durations import DAY, parse_duration
+from gpuyard.util.errors import InputError, OperationError
+from gpuyard.util.names import CODE_FOLDER, FILE_SYSTEM_OUTPUT, MOUNT_NAME_OUTPUT, TRAINING_ROLE_OUTPUT
+
+_LAUNCHER_FILES = (Path(container.__file__), Path(launcher.__file__))
+
+
+@dataclass
+class TrainingSubmission:
+    """One job on its way to SageMaker."""
+
+    cluster: ClusterHandle
+    # The deployed profile, with the `sagemaker` section that is to be used.
+    profile: Profile
+    job: Request
+
+    @property
+    def settings(self) -> SageMaker:
+        assert self.profile.sagemaker is not None
+        return self.profile.sagemaker
+
+    @cached_property
+    def _archive(self) -> Archive:
+        return pack(self.job.folder)
+
+    @cached_property
+    def _uploads(self) -> Uploads:
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in _LAUNCHER_FILES)).hexdigest()[:16]
+        return Uploads(
+            code_key(self.profile, self._archive), f"{self.profile.checkpoint_prefix}/{CODE_FOLDER}/launcher-{digest}/"
+        )
+
+    @cached_property
+    def request(self) -> dict[str, Any]:
+        name = training_job_name(self.profile.name, self.job.name, secrets.token_hex(3))
+        return training_request(self.profile, self.job, name, self._deployed(), self._uploads)
+
+    def _deployed(self) -> Deployed:
+        stack, outputs = self.cluster.stacks.find("sagemaker"), self.cluster.outputs
+        if stack is None or not stack.was_complete or TRAINING_ROLE_OUTPUT not in stack.outputs:
+            raise OperationError(f"{self.profile.name} has no role for SageMaker yet. Run `gpuyard deploy PROFILE`.")
+        vpc = None
+        if self.profile.has_network:
+            vpc = Vpc(outputs["SubnetId"], [outputs["FabricGroupId"], outputs["OutboundGroupId"]])
+        return Deployed(stack.outputs[TRAINING_ROLE_OUTPUT], self.cluster.bucket, vpc, self._file_system())
+
+    def _file_system(self) -> FileSystem | None:
+        if not (self.profile.storage.lustre and self.profile.storage.datasets):
+            return None
+        stack = self.cluster.stacks.find("lustre")
+        if stack is None or stack.status.startswith("DELETE") or MOUNT_NAME_OUTPUT not in stack.outputs:
+            raise InputError(
+                "The datasets are on Lustre, which has been released. `gpuyard deploy PROFILE` brings it back from S3 "
+                f"and starts no node; `gpuyard up {self.profile.name}` also starts the pools."
+            )
+        return FileSystem(stack.outputs[FILE_SYSTEM_OUTPUT], stack.outputs[MOUNT_NAME_OUTPUT])
+
+    def check(self) -> None:
+        self.cluster.restore_state()
+        require_bucket(self.cluster.parts, self.cluster.bucket)
+        aws, profile = self.cluster.aws, self.profile
+        self._require_free(self.cluster.table.control())
+        # The section may come from a file whose own teardown is not the deployed one.
+        for finding in (each for each in cap_counts_training(profile) if each.level == "error"):
+            raise InputError(f"{finding.problem[0].upper()}{finding.problem[1:]}. {finding.fix}")
+        require_network(aws, profile, replace(self.job, image=self.job.image or self.settings.image))
+        require_secrets(aws, profile.name, self.job, has_policies=bool(self.settings.policies))
+        self._require_datasets()
+        for channel in self.request["InputDataConfig"]:
+            uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri")
+            if uri and (region := bucket_region(aws, uri.split("/")[2])) not in (None, profile.region):
+                raise InputError(
+                    f"{uri} is in {region}, and SageMaker reads only from {profile.region}. Copy it there."
+                )
+
+    def _require_datasets(self) -> None:
+        for name, dataset in self.profile.storage.datasets.items() if self.profile.storage.lustre is None else ():
+            bucket, _, prefix = f"{dataset.uri}/".removeprefix("s3://").partition("/")
+            try:
+                found = self.cluster.aws.s3.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1)["KeyCount"]
+            except ClientError as error:
+                found = is_denial(error)
+            if not found:
+                raise InputError(f"There is nothing under {dataset.uri}/. Correct the dataset {name}, and deploy.")
+
+    def _can_undo_deletions(self) -> bool:
+        bucket = self.profile.storage.checkpoints.bucket
+        try:
+            return bucket is None or self.cluster.aws.s3.get_bucket_versioning(Bucket=bucket).get("Status") == "Enabled"
+        except ClientError:
+            return False
+
+    def _require_free(self, records: Records) -> None:
+        cluster = self.cluster
+        require_name_free(cluster, records, self.job.name)
+        if not self.settings.prepaid:
+            require_room_under_cap(cluster.policy, records, cluster.clock.now())
+        if (release := records.get_if_readable(Release, CLUSTER)) and release.under_way:
+            raise OperationError(f"{self.profile.name} is being released. Try again when that has ended.")
+
+    def warnings(self) -> Iterator[str]:
+        if self.settings.image and not self.job.image and self.job.requirements is not None:
+            yield "with sagemaker.image, requirements.txt is not installed"
+        if not self._can_undo_deletions():
+            yield (
+                f"unlike on EC2, what the script deletes is deleted in {self.cluster.bucket}, older checkpoints "
+                "included. Switch the bucket's versioning on to be able to undo that"
+            )
+        if self.settings.purchase == "spot" and self.cluster.policy.monthly_cap_usd:
+            yield "the cap counts this job at the on-demand price until it ends and SageMaker tells what spot saved"
+        price = sagemaker_price(self.settings, self.profile.region)
+        if price and not self.settings.prepaid:
+            yield from cap_warning(self.cluster, price.usd * self.settings.nodes)
+
+    def submit(self, earlier: EarlierRun | None) -> TrainingJob:
+        cluster, uploads = self.cluster, self._uploads
+        if earlier:
+            await_export(cluster, earlier)
+        files = {uploads.launcher_prefix + file.name: file.read_bytes() for file in _LAUNCHER_FILES}
+        for key, content in (files | {uploads.code_key: self._archive.data}).items():
+            cluster.aws.s3.put_object(Bucket=cluster.bucket, Key=key, Body=content)
+
+        def check(commands: Commands) -> None:
+            self._require_free(commands.records)
+            self._file_system()
+
+        def create(commands: Commands) -> TrainingJob:
+            _move_old_jobs_to_history(commands)
+            commands.records.save(record := self._record(commands.now))
+            commands.lease.require()
+            self._create(record)
+            return record
+
+        return cluster.when_ready("run", create, check, kinds=["lustre"] if self._file_system() else [])
+
+    def _record(self, now: float) -> TrainingJob:
+        settings, price = self.settings, sagemaker_price(self.settings, self.profile.region)
+        return TrainingJob(
+            name=self.request["TrainingJobName"],
+            job_name=self.job.name,
+            command=self.job.command,
+            checkpoints=checkpoints_uri(self.cluster.bucket, self.profile.checkpoint_prefix, self.job.name),
+            instance_type=settings.instance_type,
+            nodes=settings.nodes,
+            purchase=settings.purchase,
+            node_usd=price.usd if price else None,
+            usd_is_lower_bound=price is not None and price.is_lower_bound,
+            submitted_at=now,
+            created_at=time.time(),
+            max_wait=parse_duration(settings.max_wait) if settings.purchase == "spot" else None,
+        )
+
+    def _create(self, record: TrainingJob) -> None:
+        try:
+            self.cluster.aws.client("sagemaker").create_training_job(**self.request)
+        except ClientError as error:
+            # botocore repeats a call whose answer was lost, and the repeat then meets its own job.
+            if error_code(error) == "ResourceInUse":
+                return
+            # After any other doubt the record stays, and the next pass finds out whether the job exists.
+            if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500) < 500:
+                self.cluster.table.delete(TrainingJob, record.name)
+            if error_code(error) == "ResourceLimitExceeded":
+                raise OperationError(self._quota_advice(error_message(error))) from None
+            raise
+
+    def _quota_advice(self, message: str) -> str:
+        settings, region = self.settings, self.profile.region
+        if "not available in this region" in message:
+            return f"SageMaker has no {settings.instance_type} in {region}. Choose another type or region."
+        likely = quota_names(settings.instance_type, settings.purchase, warm_pool=False)
+        name = next(iter(re.findall(r"'([^']+)'", message) or likely), "")
+        find = f"--query \"Quotas[?QuotaName=='{name}'].QuotaCode\""
+        return (
+            f"SageMaker refused the job: {message}\n"
+            f'Raise its quota "{name}" in {region}. The first of these prints the CODE:\n'
+            f"  aws service-quotas list-service-quotas --region {region} --service-code sagemaker {find}\n"
+            f"  {increase_command(region, 'sagemaker', 'CODE', 'NUMBER')}"
+        )
+
+
+def _move_old_jobs_to_history(commands: Commands) -> None:
+    """Every pass reads the others. After a day a job's cost has been counted and its alert sent."""
+    for name in commands.records.names(TrainingJob):
+        job = commands.records.get_if_readable(TrainingJob, name)
+        if job and job.is_settled and commands.now > job.seen_at + DAY:
+            past = PastTrainingJob(**{each.name: getattr(job, each.name) for each in dataclasses.fields(job)})
+            commands.clients.table.put(past)
+            commands.clients.table.delete(TrainingJob, name)

@@ -1,0 +1,7 @@
+"""Registers each backend's scheduler. This is apart from `clients`, so that the Lambda's asset needs only boto3."""
+
+from gpuyard.backends.ec2.scheduler import Ec2Scheduler
+from gpuyard.backends.sagemaker.scheduler import SageMakerScheduler
+from gpuyard.teardown.scheduler import Scheduler
+
+SCHEDULERS: list[type[Scheduler]] = [Ec2Scheduler, SageMakerScheduler]

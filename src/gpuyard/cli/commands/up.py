@@ -1,0 +1,34 @@
+"""The `up` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from gpuyard.cli.arguments import (
+    Cluster,
+    OnlyPool,
+    Region,
+    Yes,
+    open_named_cluster,
+    read_edited_profile,
+)
+from gpuyard.cli.terminal import Terminal
+
+
+def up(
+    cluster: Cluster,
+    pool: OnlyPool = None,
+    accept_partial_import: Annotated[
+        bool, typer.Option("--accept-partial-import", help="Start although Lustre could not import some files from S3.")
+    ] = False,
+    region: Region = None,
+    yes: Yes = False,
+) -> None:
+    """Start pools, or give them a changed number of nodes. Rebuilds a released cluster first."""
+    from gpuyard.operations.up import bring_up
+
+    edited = read_edited_profile(cluster)
+    handle = open_named_cluster(cluster, region)
+    bring_up(handle, pool, edited, Terminal(yes), accept_partial_import=accept_partial_import)

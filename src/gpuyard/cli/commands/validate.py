@@ -1,0 +1,49 @@
+"""The `validate` command."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuyard.cli.arguments import AsJson
+from gpuyard.cli.output import print_json, say, show
+from gpuyard.profile import Profile, ProfileError
+from gpuyard.profile.findings import printable
+from gpuyard.profile.loader import load_with_warnings
+from gpuyard.util.errors import InputError
+
+
+def _summary(profile: Profile) -> str:
+    parts = [f"{pool.nodes} x {pool.instance_type} ({pool.purchase})" for pool in profile.compute]
+    if training := profile.sagemaker:
+        parts.append(f"{training.nodes} x {training.instance_type} on SageMaker ({training.purchase})")
+    if lustre := profile.storage.lustre:
+        parts.append(f"{lustre.capacity_gib} GiB of {lustre.type} Lustre")
+    return f"{profile.name} in {profile.region}: {', '.join(parts)}"
+
+
+def validate(
+    files: Annotated[list[Path], typer.Argument(metavar="PROFILE...", help="YAML or JSON profiles.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check profiles, and report everything that is wrong."""
+    reports = []
+    for file in files:
+        profile = None
+        try:
+            loaded = load_with_warnings(file)
+            profile, findings = loaded.profile, loaded.warnings
+        except ProfileError as error:
+            findings = error.findings
+        reports.append({"file": str(file), "valid": profile is not None, "findings": [f.to_json() for f in findings]})
+        if not as_json:
+            for finding in findings:
+                say(str(finding))
+            if profile:
+                show(f"{printable(str(file))}: valid. {_summary(profile)}")
+    if as_json:
+        print_json({"profiles": reports})
+    if not all(report["valid"] for report in reports):
+        raise typer.Exit(InputError.exit_status)

@@ -1,0 +1,47 @@
+"""The checks and warnings that every backend applies when a job is submitted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.jobs.package import Archive
+from gpuyard.profile import Profile
+from gpuyard.state.records import CLUSTER, Spend
+from gpuyard.state.table import Records
+from gpuyard.teardown.spend import cap_time
+from gpuyard.util.clock import time_text
+from gpuyard.util.durations import DAY, duration_text
+from gpuyard.util.errors import InputError
+from gpuyard.util.names import CODE_FOLDER, ClusterId
+
+_WARNS_WITHIN = DAY
+
+
+def code_key(profile: Profile, archive: Archive) -> str:
+    return f"{profile.checkpoint_prefix}/{CODE_FOLDER}/{archive.digest}.tar.gz"
+
+
+def cancel_advice(cluster: ClusterId, job_name: str) -> str:
+    return f"Wait for it, or run: gpuyard cancel {cluster.name} {job_name} --region {cluster.region}"
+
+
+def require_name_free(cluster: ClusterHandle, records: Records, name: str) -> None:
+    """Refuses a name that a live job has on any backend, since the two would write the same checkpoints."""
+    for job in cluster.workload(records, job_name=name).jobs:
+        if job.name == name:
+            advice = cancel_advice(cluster.id, name)
+            raise InputError(f"A job {name} is on {job.place}, and uses those checkpoints. {advice}")
+
+
+def limit_warning(limit: str, due: float | None, now: float) -> Iterator[str]:
+    if due is not None and due - now < _WARNS_WITHIN:
+        yield f"{limit} will stop this job in about {duration_text(due - now)}, at {time_text(due)}"
+
+
+def cap_warning(cluster: ClusterHandle, more_hourly_usd: float) -> Iterator[str]:
+    now, policy = cluster.clock.now(), cluster.policy
+    spend = cluster.table.get_if_readable(Spend, CLUSTER) or Spend(CLUSTER, "", 0, 0, now)
+    due = cap_time(replace(spend, hourly_usd=spend.hourly_usd + more_hourly_usd), policy.monthly_cap_usd)
+    return limit_warning("the monthly cap", None if policy.dry_run else due, now)

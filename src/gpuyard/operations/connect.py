@@ -1,0 +1,25 @@
+"""Opens a deployed cluster, with the registered backends attached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gpuyard.aws.clients import Aws
+from gpuyard.backends.schedulers import SCHEDULERS
+from gpuyard.cluster.handle import ClusterHandle, holds_a_cluster
+from gpuyard.cluster.readiness import require_not_stuck
+from gpuyard.teardown.clients import ClusterClients
+from gpuyard.util.clock import Clock
+from gpuyard.util.errors import OperationError
+
+
+def open_cluster(aws: Aws, name: str, clock: Clock, say: Callable[[str], None]) -> ClusterHandle:
+    """The handle on a cluster. Raises unless its base stack is complete. `say` gets its progress and warnings."""
+    clients = ClusterClients.of(aws, name)
+    base = clients.stacks.find("base")
+    if base is None or base.empty:
+        raise OperationError(f"There is no cluster {name} in {aws.region}. Deploy it first, or check --region.")
+    if not holds_a_cluster(base):
+        require_not_stuck(clients.stacks, "base", {"base": base})
+        raise OperationError(f"{base.name} is {base.status}. Try again when that has ended.")
+    return ClusterHandle(clients, SCHEDULERS, base, clock, say)

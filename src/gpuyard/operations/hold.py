@@ -1,0 +1,21 @@
+"""`gpuyard hold`: keeps idle pools up, and a parked cluster from being released."""
+
+from __future__ import annotations
+
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.util.clock import time_text
+from gpuyard.util.errors import InputError
+
+
+def hold_pools(cluster: ClusterHandle, only_pool: str | None, seconds: float) -> None:
+    """Holds one pool or all, in place of any earlier hold. Zero seconds lifts the hold."""
+    if not (pools := cluster.pools(only_pool)):
+        raise InputError(f"{cluster.profile.name} has no pool to hold. To keep Lustre, raise teardown.release_after.")
+    for name, state in cluster.hold(pools, seconds).items():
+        until = time_text(state.hold_until)
+        if not seconds:
+            cluster.say(f"{name} is no longer held.")
+        elif state.mode == "up":
+            cluster.say(f"{name} is held until {until}. The cap and max_uptime still apply.")
+        else:
+            cluster.say(f"{name} is held until {until}, but is {state.mode}; `gpuyard up` starts it.")

@@ -1,0 +1,58 @@
+"""`gpuyard logs`, and the rest of `gpuyard run`: passes a job's output on as it comes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
+
+from gpuyard.aws.clients import error_code
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.jobs.status import JobStatus, find_job
+from gpuyard.operations.jobs import all_jobs, job_client
+from gpuyard.util.errors import InputError
+
+LineHandler = Callable[[Iterable[str]], None]
+
+_POLL_SECONDS = 1.5
+# The last lines become readable a little after they were sent.
+_POLLS_AFTER_THE_END = 3
+_TEMPORARY_ERRORS = ("ThrottlingException", "ServiceUnavailableException")
+
+
+def read_logs(
+    cluster: ClusterHandle, wanted: str | None, on_lines: LineHandler, *, node: int | None, since: float, follow: bool
+) -> JobStatus:
+    """Passes on the output of the job with this name or id, and returns the job's last known status."""
+    job = find_job(all_jobs(cluster), wanted)
+    if node is not None and node >= job.nodes:
+        raise InputError(f"--node: the job {job.name} has the nodes 0 to {job.nodes - 1}.")
+    if follow:
+        return follow_job(cluster, job, on_lines, node=node, since=since)
+    on_lines(job_client(cluster, job.on).logs(job, node, since).new_lines())
+    return job
+
+
+def follow_job(
+    cluster: ClusterHandle, job: JobStatus, on_lines: LineHandler, *, node: int | None = None, since: float = 0
+) -> JobStatus:
+    """Passes on a job's output until the job has ended, and returns how it ended. It outlasts a lost connection."""
+    client = job_client(cluster, job.on)
+    reader = client.logs(job, node, since)
+    said, polls_left = "", _POLLS_AFTER_THE_END if job.is_live else 1
+    while True:
+        try:
+            on_lines(reader.new_lines())
+            if job.is_live:
+                job = client.get(job)
+            elif (polls_left := polls_left - 1) == 0:
+                return job
+            news = f"Waiting: {job.reason}" if job.state == "waiting" and job.reason else said
+        except (ConnectionError, HTTPClientError, ClientError) as error:
+            if isinstance(error, ClientError) and error_code(error) not in _TEMPORARY_ERRORS:
+                raise
+            news = "AWS does not answer. The job goes on, and so does this."
+        if news != said:
+            cluster.say(said := news)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,67 @@
+"""`gpuyard release`: parks a cluster, and deletes compute and Lustre. The steps are in `teardown/release.py`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.user import User
+from gpuyard.teardown.alerts import LOST_WITH_LUSTRE
+from gpuyard.teardown.commands import require_no_live_job
+from gpuyard.util.errors import OperationError
+
+
+@dataclass(frozen=True)
+class ReleaseOptions:
+    """The options that `release` and `destroy` share."""
+
+    # Delete Lustre without proof that its files are in S3.
+    waive: bool = False
+    # Set aside the export failures that have been logged so far.
+    export_again: bool = False
+    # Give the nodes no time to save their work.
+    at_once: bool = False
+
+    @property
+    def lustre_warning(self) -> str:
+        """What is lost with Lustre."""
+        if self.waive:
+            return f"Whatever Lustre has not exported is lost. {LOST_WITH_LUSTRE}"
+        return f"Lustre goes once checkpoints and work are proved to be in S3. {LOST_WITH_LUSTRE}"
+
+
+def release_cluster(cluster: ClusterHandle, options: ReleaseOptions, user: User) -> None:
+    """Says what is lost, asks, and releases the cluster."""
+    refuse_under_a_job(cluster)
+    if cluster.stacks.find("lustre"):
+        user.say(options.lustre_warning)
+    user.confirm(f"Terminate the nodes of {cluster.profile.name}, and release it?")
+    user.say("If you stop this command, the release goes on by itself.")
+    release_and_wait(cluster, options)
+    user.say(f"Released {cluster.profile.name}.")
+
+
+def refuse_under_a_job(cluster: ClusterHandle) -> None:
+    """Raises if a job is live. This comes before the question, so that nobody agrees to what is then refused."""
+    cluster.restore_state()
+    require_no_live_job(cluster.id, cluster.workload())
+
+
+def release_and_wait(cluster: ClusterHandle, options: ReleaseOptions) -> None:
+    """Starts a release, and returns when it is done. Raises if it is blocked or called off."""
+    cluster.restore_state()
+    if options.export_again:
+        cluster.parts.restore_log_group(cluster.id.names.lustre_logs)
+    cluster.when_allowed(
+        lambda commands: commands.release(
+            waive=options.waive, export_again=options.export_again, at_once=options.at_once
+        )
+    )
+    release = cluster.await_release()
+    if release is None or release.phase != "done":
+        problem = release.problem if release and release.problem else "a pool was started meanwhile"
+        raise OperationError(
+            f"{cluster.profile.name} is not released, and no file is lost: {problem}.\n"
+            "Fix the cause and try again. --export-again sets logged failures aside and exports once more; "
+            "--lose-unexported-files deletes without proof."
+        )

@@ -1,0 +1,58 @@
+"""`gpuyard up`: starts pools or resizes them, after rebuilding whatever was released."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.operations.user import User
+from gpuyard.profile import Profile
+from gpuyard.teardown.commands import Commands
+from gpuyard.util.errors import InputError, OvertakenError
+from gpuyard.util.wording import listing
+
+
+def bring_up(
+    cluster: ClusterHandle, only_pool: str | None, edited: Profile | None, user: User, *, accept_partial_import: bool
+) -> None:
+    """Shows the price, asks, and starts the pools. An `edited` profile gives them their numbers of nodes."""
+    profile, names = cluster.profile, cluster.pools(only_pool)
+    if not names and not profile.storage.lustre:
+        raise InputError(f"{profile.name} has no pools. `gpuyard run` starts SageMaker's instances for each job.")
+    cluster.restore_state()
+    cluster.warn_of_deleted_resources()
+    cluster.require_room(names)
+    edited_sizes = {pool.name: pool.nodes for pool in edited.compute} if edited else {}
+    sizes = {pool.name: edited_sizes.get(pool.name, pool.nodes) for pool in profile.compute if pool.name in names}
+    pools = [pool.model_copy(update={"nodes": sizes[pool.name]}) for pool in profile.compute if pool.name in sizes]
+    user.show_price(profile.model_copy(update={"compute": pools, "sagemaker": None}))
+    shown = {group.pool: group.desired for group in cluster.clients.groups.find_all()}
+    for pool, nodes in shown.items():
+        if nodes > sizes.get(pool, nodes):
+            user.say(f"This terminates {nodes - sizes[pool]} of {pool}'s nodes at once, busy or not.")
+    user.confirm(f"Start {listing(names, 'and') or 'Lustre'}?")
+    started = start_pools(cluster, sizes, shown, accept_partial_import=accept_partial_import)
+    user.say("\n".join(started) or "Lustre is up.")
+
+
+def start_pools(
+    cluster: ClusterHandle,
+    sizes: Mapping[str, int],
+    shown: Mapping[str, int] | None = None,
+    *,
+    accept_partial_import: bool = False,
+) -> list[str]:
+    """`shown` has the pools' sizes as they were when the person agreed to any loss of nodes."""
+
+    def check(commands: Commands) -> None:
+        cluster.require_startable(commands, sizes)
+        for pool, group in commands.groups.items() if shown is not None else ():
+            if group.desired > max(sizes.get(pool, group.desired), (shown or {}).get(pool, 0)):
+                raise OvertakenError(
+                    f"Someone has taken {pool} to {group.desired} nodes meanwhile, so nothing was changed. "
+                    "Repeat this command to see how many of them it would terminate."
+                )
+
+    return cluster.when_ready(
+        "up", lambda commands: commands.up(sizes), check, accept_partial_import=accept_partial_import
+    )

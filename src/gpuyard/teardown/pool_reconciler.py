@@ -1,0 +1,183 @@
+"""One pool's part of a teardown pass: gather the facts, decide, and act on the decision."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpuyard.aws import metrics
+from gpuyard.aws.groups import Group, Groups
+from gpuyard.aws.instances import Instances
+from gpuyard.aws.reservations import Reservations
+from gpuyard.aws.stacks import Stack
+from gpuyard.state.cluster_table import Reports
+from gpuyard.state.lease import Lease
+from gpuyard.state.records import CLUSTER, Decision, PoolSettings, PoolState, Release, SubstitutePoolState
+from gpuyard.state.table import Records
+from gpuyard.teardown.decide import Situation, decide
+from gpuyard.teardown.observe import observe_pool, reconcile
+from gpuyard.teardown.pass_log import PassLog
+from gpuyard.teardown.policy import Policy
+from gpuyard.teardown.scheduler import HandledPool
+from gpuyard.teardown.workload import Workload
+from gpuyard.util.errors import OperationError
+from gpuyard.util.names import CLUSTER_TAG, POOL_TAG
+
+
+@dataclass(frozen=True)
+class ClusterFacts:
+    """What a pass has found out about the whole cluster before it turns to the pools."""
+
+    now: float
+    groups: Sequence[Group]
+    reports: Reports
+    workload: Workload
+    compute_stack: Stack | None
+    # Whether the compute stack is gone or has failed, so that pools are expected to be missing.
+    compute_is_deleted: bool
+    # When spending reaches the monthly cap at the present rate.
+    cap_at: float | None
+    # Why no pool may be woken at present.
+    start_obstacle: str | None
+    import_failed: bool
+
+
+@dataclass(frozen=True)
+class PoolReconciler:
+    """Decides what each pool needs, and does it. Read-only if `lease` is None."""
+
+    groups: Groups
+    instances: Instances
+    reservations: Reservations
+    records: Records
+    policy: Policy
+    lease: Lease | None
+    log: PassLog
+    cluster: ClusterFacts
+
+    def reconcile(self, name: str, decisions: dict[str, Decision]) -> tuple[Situation, HandledPool] | None:
+        """Handles one pool, unless it lacks its settings or its group.
+
+        The decision goes into `decisions` before it is acted on, so that it is reported even if acting fails.
+        """
+        settings = self.records.get(PoolSettings, name)
+        group = next((group for group in self.cluster.groups if settings and group.name == settings.group), None)
+        if settings is None or group is None:
+            self._handle_incomplete_pool(name, settings)
+            return None
+        situation = self._with_metrics(self._with_reservation(self._situation(settings, group)))
+        decision = decide(situation)
+        if decision.cause == "shortage":
+            with self.log.isolating(f"the launches of {name}"):
+                decision = decide(replace(situation, launch_failure=self.groups.launch_failure(group)))
+        decisions[name] = decision
+        state = self._act(self.lease, situation, decision, group) if self.lease else situation.state
+        return situation, HandledPool(settings, decision, state, group)
+
+    def _situation(self, settings: PoolSettings, group: Group) -> Situation:
+        cluster, name = self.cluster, settings.name
+        state = reconcile(name, self._pool_state(name), group, cluster.now)
+        state, facts = observe_pool(state, group, cluster.reports, cluster.now)
+        return Situation(
+            cluster.now,
+            self.policy,
+            settings,
+            state,
+            facts,
+            cap_at=cluster.cap_at,
+            demand=cluster.workload.demand.get(name),
+            surely_no_job=not cluster.workload.may_use(name),
+            start_obstacle=cluster.start_obstacle,
+            import_failed=cluster.import_failed,
+        )
+
+    def _handle_incomplete_pool(self, name: str, settings: PoolSettings | None) -> None:
+        """Handles a pool that lacks its settings or its group."""
+        compute = self.cluster.compute_stack
+        # CloudFormation deletes a pool's settings before its group, so a deletion that fails can leave nodes behind.
+        has_nodes = any(group.pool == name and (group.desired or group.instances) for group in self.cluster.groups)
+        if (compute and compute.busy) or (self.cluster.compute_is_deleted and not has_nodes):
+            return
+        if settings is None:
+            raise OperationError("its settings are missing. `gpuyard up` and `gpuyard park` write them again")
+        if self.groups.exists(settings.group):
+            raise OperationError(
+                f"its Auto Scaling group {settings.group} cannot be found by its tags. Give it the tags "
+                f"{CLUSTER_TAG}={self.policy.cluster} and {POOL_TAG}={name} again"
+            )
+        state = self.records.get(PoolState, name)
+        if self.lease and state and (state.mode != "parked" or state.cause == "block-start"):
+            self.records.save(state.parked(self.cluster.now, "hand", "its Auto Scaling group was deleted"))
+        self.log.alerts.append(self.log.texts.of_deleted_group(name))
+
+    def _pool_state(self, name: str) -> PoolState | None:
+        """The pool's record, or a substitute for one that cannot be read."""
+        unused = SubstitutePoolState(name, "parked", 0, "its record could not be read", "hand")
+        substitute = self.records.get_if_readable(SubstitutePoolState, name) or unused
+        with self.log.isolating(f"the pool {name}", f"pool/{name}/"):
+            state = self.records.get(PoolState, name)
+            if self.lease and substitute != unused:
+                # So that its clocks start afresh if the record is ever damaged again.
+                with self.log.isolating(f"the substitute record of {name}"):
+                    self.records.save(unused)
+            return state
+        return substitute
+
+    def _with_reservation(self, situation: Situation) -> Situation:
+        settings, state = situation.settings, situation.state
+        if settings.prepaid and (state.mode == "up" or state.cause == "block-start"):
+            with self.log.isolating(f"the reservation of {settings.name}", f"pool/{settings.name}/"):
+                found = self.reservations.find(str(settings.reservation_id))
+                is_block = settings.purchase == "capacity-block"
+                return replace(situation, block=found) if is_block else replace(situation, reservation=found)
+        return situation
+
+    def _with_metrics(self, situation: Situation) -> Situation:
+        """Asks EC2 about the nodes that cannot be read, once nothing else keeps their pool."""
+        settings, state = situation.settings, situation.state
+        if not situation.metrics_may_decide:
+            return replace(situation, state=replace(state, idle_by_metrics_since=None))
+        doubt: str | None = "EC2's metrics cannot be read"
+        with self.log.isolating(f"EC2's metrics of {settings.name}"):
+            periods = metrics.required_periods(self.policy.unknown_after or 0, self.cluster.now)
+            loads = self.instances.loads(
+                settings.instance_type, situation.facts.unreadable, periods.start, self.cluster.now
+            )
+            doubt = metrics.doubt_of_idleness(loads, periods)
+        since = None if doubt else state.idle_by_metrics_since or self.cluster.now
+        return replace(situation, state=replace(state, idle_by_metrics_since=since), metrics_doubt=doubt)
+
+    def _act(self, lease: Lease, situation: Situation, decision: Decision, group: Group) -> PoolState:
+        state, action = situation.state, decision.action
+        release = self.records.get(Release, CLUSTER) if action == "wake" else None
+        # A dry run holds back teardown's own ideas, not what a person has asked for.
+        asked_for = state.mode == "stopping" or state.awaits_import
+        if (self.policy.dry_run and not asked_for) or (release and release.under_way):
+            action = "keep"
+        if action == "stop" and not self.policy.checkpoint_grace:
+            action = "park"
+        if action == "stop":
+            reclaimed_at = situation.block.reclaimed_at if situation.block else float("inf")
+            state = state.stopping(decision, min(self.cluster.now + self.policy.checkpoint_grace, reclaimed_at))
+        elif action == "park":
+            self.records.save(replace(state, mode="parking", cause=decision.cause, reason=decision.reason))
+            lease.require()
+            self.groups.resize(group, 0)
+            state = state.parked(self.cluster.now, decision.cause or "hand", decision.reason)
+        elif action == "wake":
+            # The group first: if this pass ends here the next sees a running pool, and the wake is not lost.
+            lease.require()
+            self.groups.resize(group, situation.demand.nodes if situation.demand else situation.settings.nodes)
+            state = state.started(self.cluster.now, decision.reason)
+        elif state.mode == "parked" and decision.cause == "block-end":
+            # It waits no longer, and so no longer holds up a release.
+            state = state.parked(self.cluster.now, decision.cause, decision.reason)
+        elif state.awaits_import and situation.first_start_called_off:
+            state = state.parked(
+                self.cluster.now, "deploy", f"it was never started: {situation.first_start_called_off}"
+            )
+        self.records.save(state := replace(state, decision=decision))
+        if state.mode == "parked" and any(instance.protected for instance in group.instances):
+            lease.require()
+            self.groups.unprotect(group)
+        return state

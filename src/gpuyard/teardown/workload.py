@@ -1,0 +1,103 @@
+"""The one answer to "is any job running or waiting?", in the same form for every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    """A job that has not ended: it is waiting, running or being cancelled."""
+
+    id: str
+    name: str
+    nodes: int
+    # Where it runs, for messages: "the pool train" or "SageMaker".
+    place: str
+    # None for a job that uses none of the cluster's pools.
+    pool: str | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The nodes that a pool's jobs need."""
+
+    nodes: int
+    # How long after a park for lack of nodes the pool is woken again, in seconds. None gives up on waking it.
+    retry_after: float | None
+    # How long a running job may leave the GPUs idle before it restarts itself. The pool is kept that much longer.
+    stall_timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class JobCost:
+    """What a job has cost outside the cluster's pools, whose nodes are counted by the hour instead."""
+
+    job_id: str
+    usd: float
+    hourly_usd: float
+    # When the cost was last brought up to date, if it can no longer change.
+    settled_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Something that a scheduler could not read. It may hide a live job, so it never counts as an idle cluster."""
+
+    # What could not be read, for messages: "the job of train".
+    subject: str
+    error: Exception
+    # The keys of the alerts about it start with this. They are not forgotten while it is unknown.
+    alert_prefix: str
+    # The pools that it may concern. None means any of them.
+    pools: tuple[str, ...] | None = None
+    # False for a job whose own record is damaged: no retry would read that, so a person's command goes ahead.
+    blocks_commands: bool = True
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The jobs of one backend, or of all of them together, at one moment."""
+
+    jobs: Sequence[LiveJob] = ()
+    # By pool. A job that is being cancelled is live, but has no demand.
+    demand: Mapping[str, Demand] = field(default_factory=dict)
+    # The ids of jobs that have ended but left instances billing outside the pools, as a SageMaker warm pool does.
+    warm_job_ids: Sequence[str] = ()
+    last_ended_at: float | None = None
+    costs: Sequence[JobCost] = ()
+    unknown: Sequence[Unknown] = ()
+
+    @classmethod
+    def combine(cls, parts: Sequence[Workload]) -> Workload:
+        """The workload of several backends. No two of them share a pool, so their demands never collide."""
+        return cls(
+            jobs=[job for part in parts for job in part.jobs],
+            demand={pool: demand for part in parts for pool, demand in part.demand.items()},
+            warm_job_ids=[job_id for part in parts for job_id in part.warm_job_ids],
+            last_ended_at=max((part.last_ended_at for part in parts if part.last_ended_at is not None), default=None),
+            costs=[cost for part in parts for cost in part.costs],
+            unknown=[each for part in parts for each in part.unknown],
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is certain that no job is running, waiting or still billing."""
+        return not (self.jobs or self.warm_job_ids or self.unknown)
+
+    @property
+    def hourly_usd(self) -> float:
+        return sum(cost.hourly_usd for cost in self.costs)
+
+    def may_use(self, pool: str) -> bool:
+        """Whether the pool has a live job, or might have one that cannot be read."""
+        is_unknown = any(each.pools is None or pool in each.pools for each in self.unknown)
+        return is_unknown or any(job.pool == pool for job in self.jobs)
+
+    def checked_for_command(self) -> Workload:
+        """Raises the first error that a person's command must not ignore, and otherwise returns this workload."""
+        for each in self.unknown:
+            if each.blocks_commands:
+                raise each.error
+        return self
