@@ -1,6 +1,6 @@
 """Write the hardware catalog from EC2's DescribeInstanceTypes and DescribeInstanceTypeOfferings.
 
-By default the answers are the ones that moto has recorded from EC2. With --live they come from your account.
+By default it uses the responses that moto has recorded from EC2. With --live it calls EC2 in your account.
 """
 
 import argparse
@@ -23,6 +23,7 @@ def in_scope(name):
 
 
 def facts(described):
+    """Returns the catalog's entry for one item of DescribeInstanceTypes, without its zones."""
     (gpu,) = described["GpuInfo"]["Gpus"]
     network = described["NetworkInfo"]
     efa_cards = [card["NetworkCardIndex"] for card in network["NetworkCards"] if "efa" in card["InterfaceTypes"]]
@@ -41,6 +42,7 @@ def facts(described):
 
 
 def collect(session, endpoint=None):
+    """Returns the regions that answered, and the catalog's entries for the supported types that they offer."""
     types, regions = {}, []
     for region in session.get_available_regions("ec2"):
         ec2 = session.client("ec2", region_name=region, endpoint_url=endpoint)
@@ -62,7 +64,7 @@ def collect(session, endpoint=None):
 
 
 def render(source, regions, types):
-    """One type to a line, so that a refresh gives a readable diff."""
+    """Returns the catalog as JSON with one type on each line, so that a refresh gives a readable diff."""
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(types[name])}" for name in sorted(types))
     return f'{{"source": {json.dumps(source)},\n "regions": {json.dumps(regions)},\n "types": {{\n{rows}\n}}}}\n'
 

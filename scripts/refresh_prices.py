@@ -1,6 +1,6 @@
 """Rewrite the bundled price table from the Pricing API and the spot history. It needs AWS credentials.
 
-A row that AWS does not give, such as a Capacity Block's, is kept with its own date.
+A price that AWS does not return, such as a Capacity Block's, keeps its old row and date.
 """
 
 import argparse
@@ -21,6 +21,7 @@ KINDS = ("on_demand", "spot_min", "spot_median", "spot_max")
 
 
 def wanted(region):
+    """Yields the key of every price that the table should have for a region."""
     yield from ((service, item, region, "on_demand") for service, item in QUERIES)
     for name in (name for name, hardware in catalog().types.items() if region in hardware.zones):
         yield from (("ec2", name, region, kind) for kind in KINDS)
@@ -28,6 +29,7 @@ def wanted(region):
 
 
 def refresh(table, live, regions):
+    """Updates the CSV file `table` in place with the prices that `live` returns for the regions."""
     with table.open(encoding="utf-8", newline="") as file:
         reader = csv.DictReader(file)
         rows = {tuple(row[name] for name in KEY): row for row in reader}
@@ -38,7 +40,8 @@ def refresh(table, live, regions):
                 if found := live.fetch(*key):
                     source = "AWS Pricing API" if key[3] == "on_demand" else f"EC2's spot history of {SPOT_DAYS} days"
                     facts = {"unit": units.get(key[:2], "instance-hour"), "usd": found.usd, "as_of": found.as_of}
-                    rows[key], fresh = dict(zip(KEY, key, strict=True)) | facts | {"source": source}, fresh + 1
+                    rows[key] = dict(zip(KEY, key, strict=True)) | facts | {"source": source}
+                    fresh += 1
         except ClientError as error:
             print(f"{region} keeps the rest of its old prices: {error}")
     with table.open("w", encoding="utf-8", newline="") as file:

@@ -1,7 +1,11 @@
+import inspect
+import pkgutil
+from importlib import import_module
+
 import pydantic
 import pytest
 
-from gpuyard.profile import Lustre, Network, Pool, Profile, ProfileError, Storage, check_profile, load_profile
+from gpuyard.profile import Lustre, Network, Pool, Profile, ProfileError, Storage, check_profile, load_profile, rules
 from gpuyard.profile.rules import POOL_RULES, PROFILE_RULES
 from gpuyard_stacks import create_app
 from tests.support.profiles import (
@@ -314,6 +318,17 @@ def test_one_fault_gives_one_finding_with_its_fix(tmp_path, level, edits, rule, 
 def test_every_rule_is_wired_in_and_tried_above():
     names = {rule.__name__.replace("_", "-") for rule in (*PROFILE_RULES, *POOL_RULES)}
     assert names == {row[1] for row in (*ERRORS, *WARNINGS)} - {"value", "missing-key", "unknown-key"}
+
+
+def test_no_rule_is_defined_without_being_listed():
+    modules = [import_module(f"{rules.__name__}.{module.name}") for module in pkgutil.iter_modules(rules.__path__)]
+    defined = {
+        function
+        for module in modules
+        for name, function in inspect.getmembers(module, inspect.isgeneratorfunction)
+        if function.__module__ == module.__name__ and not name.startswith("_")
+    }
+    assert defined == {*PROFILE_RULES, *POOL_RULES}
 
 
 def test_faults_of_form_and_of_sense_are_reported_together_in_the_order_of_their_lines(tmp_path):

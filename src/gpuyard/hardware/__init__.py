@@ -1,1 +1,1 @@
-"""Facts about instance types, images, regions and Lustre."""
+"""Facts about instance types, images, regions, prices, SageMaker and Lustre."""

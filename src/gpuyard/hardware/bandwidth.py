@@ -1,4 +1,4 @@
-"""Published all-reduce results, as nccl-tests' bus bandwidth."""
+"""Published all-reduce results, measured as the bus bandwidth that nccl-tests reports."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ _GIB = 1024**3
 
 @dataclass(frozen=True)
 class Published:
+    """One published all-reduce result, with the conditions under which it was measured."""
+
     gb_per_second: float
-    # More nodes, or a smaller message, give less, so a check must use the same.
+    # More nodes or a smaller message give a lower bandwidth, so a comparison must use the same values.
     nodes: int
     message_bytes: int
     source: str

@@ -1,4 +1,4 @@
-"""The instance types that gpuyard can wire. scripts/generate-catalog writes the data from EC2's answers."""
+"""The instance types that gpuyard supports. scripts/generate_catalog.py writes the data from EC2's API."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ CATALOG_FILE = Path(__file__).with_name("catalog.json")
 
 @dataclass(frozen=True)
 class InstanceType:
+    """One GPU instance type, as EC2 describes it."""
+
     name: str
     gpu: str
     gpus: int
     gpu_memory_mib: int
     vcpus: int
     memory_mib: int
-    # The indexes of the network cards that take an EFA.
+    # The indexes of the network cards that support an EFA.
     efa_cards: list[int]
     capacity_blocks: bool
-    # Zone ids by region. A snapshot, fit for a warning but never for a refusal.
+    # The ids of the zones that offer the type, by region. This can be out of date, so it may only cause warnings.
     zones: Mapping[str, list[str]]
 
     @property
@@ -31,7 +33,7 @@ class InstanceType:
 
     @property
     def lustre_over_efa(self) -> bool:
-        """FSx needs Nitro v4 or later for it."""
+        """Whether the type can reach Lustre over EFA, for which FSx needs Nitro v4 or later."""
         return self.family not in ("p4d", "p4de", "g5")
 
     @property
@@ -41,6 +43,8 @@ class InstanceType:
 
 @dataclass(frozen=True)
 class Catalog:
+    """A snapshot of EC2's regions and of the supported instance types. `source` says where it was taken from."""
+
     source: str
     regions: list[str]
     types: Mapping[str, InstanceType]
@@ -48,6 +52,7 @@ class Catalog:
 
 @functools.cache
 def catalog() -> Catalog:
+    """Returns the bundled catalog."""
     data = json.loads(CATALOG_FILE.read_bytes())
     types = {name: InstanceType(name=name, **facts) for name, facts in data["types"].items()}
     return Catalog(data["source"], data["regions"], types)

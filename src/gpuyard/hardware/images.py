@@ -1,4 +1,4 @@
-"""Machine images: a preset, an AMI id or an SSM path."""
+"""Machine images, which a profile gives as a preset's name, an AMI id or an SSM path."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 _DEEP_LEARNING = "/aws/service/deeplearning/ami/x86_64/{}/latest/ami-id"
 
-# Only images whose release notes list boto3 beside a Python of 3.10 or later, which the node's code needs.
+# A preset's release notes must list boto3 and Python 3.10 or later, which the node agent needs.
 PRESETS = {
     "base-ubuntu-24.04": _DEEP_LEARNING.format("base-oss-nvidia-driver-gpu-ubuntu-24.04"),
     "base-ubuntu-22.04": _DEEP_LEARNING.format("base-oss-nvidia-driver-gpu-ubuntu-22.04"),
@@ -20,7 +20,7 @@ DEFAULT_ROOT_VOLUME_GIB = 200
 
 @dataclass(frozen=True)
 class Image:
-    """Has either an id or the SSM parameter that holds one."""
+    """A machine image, given by either its AMI id or the SSM parameter that holds the id."""
 
     ami_id: str | None
     parameter: str | None
@@ -32,6 +32,7 @@ class Image:
 
 
 def find_image(text: str) -> Image | None:
+    """Returns the image that a preset's name, an AMI id or an SSM path stands for, or None for any other text."""
     if text in PRESETS:
         return Image(None, PRESETS[text])
     if re.fullmatch(r"ami-([0-9a-f]{8}|[0-9a-f]{17})", text):

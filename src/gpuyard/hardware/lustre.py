@@ -1,4 +1,4 @@
-"""What FSx for Lustre can build. Neither CloudFormation's schema nor cfn-lint checks any of this."""
+"""The sizes and limits of FSx for Lustre. Neither CloudFormation's schema nor cfn-lint checks any of them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ TIERS = tuple(EFA_STEP_GIB)
 DEFAULT_TIER = 250
 SMALLEST_GIB = 1200
 STEP_GIB = 2400
-# A file system takes eight S3 links, and checkpoints and work use two.
+# A file system can have eight data repository associations, and checkpoints and work use two.
 MAX_DATASETS = 6
 EFA_CONNECTIONS = 1024
 MAX_EFA_DEVICES_PER_CLIENT = 8
 
 
 def objections(kind: LustreType, capacity_gib: int | None, tier: int | None, efa: bool) -> Iterator[ValidationProblem]:
-    """Why FSx would refuse this file system. A capacity of None is not known yet, and passes."""
+    """Yields each reason why FSx would reject this file system. A capacity of None is unknown, and is not checked."""
     if kind == "scratch":
         if tier is not None:
             fix = "Remove it, or use type: persistent."

@@ -1,4 +1,4 @@
-"""How fast the GPUs and the nodes' networks are, by their makers' data sheets."""
+"""The speed of the GPUs and of the nodes' networks, according to the manufacturers' data sheets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from gpuyard.hardware.catalog import InstanceType
 
 @dataclass(frozen=True)
 class GpuSheet:
-    # BF16, without sparsity.
+    """One GPU model's peak BF16 speed, without sparsity, and its power draw."""
+
     teraflops: float
     watts: float
 
@@ -34,5 +35,5 @@ _GBPS = {
 
 
 def efa_gbps(hardware: InstanceType) -> float | None:
-    """None for a type without EFA."""
+    """Returns a node's EFA bandwidth in Gbit/s, or None for a type without EFA."""
     return _GBPS.get(hardware.name)

@@ -11,13 +11,18 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Price:
+    """The price of one unit of something, in US dollars."""
+
     usd: float
+    # The price's date or origin, for display only.
     as_of: str
-    # The price of something that is known to cost no more.
+    # Whether this is the price of a substitute that is known to cost no more, so that the real one may be higher.
     is_lower_bound: bool = False
+    # Whether the user gave the price in the profile.
+    is_from_profile: bool = False
 
 
-# By service, item, region and kind.
+# A lookup takes a service, an item, a region and a kind of price, as `price` does.
 Lookup = Callable[[str, str, str, str], Price | None]
 
 
@@ -31,4 +36,5 @@ def _table() -> dict[tuple[str, str, str, str], Price]:
 
 
 def price(service: str, item: str, region: str, kind: str = "on_demand") -> Price | None:
+    """Returns a price from the bundled table, or None if the table lacks it."""
     return _table().get((service, item, region, kind))

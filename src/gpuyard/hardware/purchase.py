@@ -1,4 +1,4 @@
-"""The ways to buy nodes, and what goes with each."""
+"""The purchase options for nodes, and the settings that each requires or forbids."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from gpuyard.hardware.validation import ValidationProblem
 
 Purchase = Literal["on-demand", "spot", "reservation", "capacity-block"]
 PREPAID = ("reservation", "capacity-block")
-# Every group's constant MaxSize.
+# Every pool's Auto Scaling group has this as its MaxSize.
 MAX_NODES = 1000
 BLOCK_MOST_NODES, BLOCK_MOST_DAYS = 64, 182
 _BLOCK_DAYS_BY_DAY = 14
 
 
 def block_days(hours: float) -> int:
-    """A Capacity Block is booked for whole days up to two weeks, and then for whole weeks."""
+    """Returns the days of the shortest Capacity Block for a run. Blocks come in days up to 14, and then in weeks."""
     days = math.ceil(hours / 24)
     return days if days <= _BLOCK_DAYS_BY_DAY else 7 * math.ceil(days / 7)
 
@@ -25,6 +25,7 @@ def block_days(hours: float) -> int:
 def purchase_problems(
     purchase: Purchase, reservation_id: str | None, placement_group: object, on_demand_nodes: float
 ) -> Iterator[ValidationProblem]:
+    """Yields each of a pool's settings that contradicts its purchase option."""
     if purchase in PREPAID and not reservation_id:
         yield ValidationProblem(
             "reservation_id", f"purchase: {purchase} needs the reservation's id", "Add reservation_id."

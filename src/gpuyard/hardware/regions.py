@@ -1,4 +1,4 @@
-"""How regions and zones are spelled. Decided by form, so that a region newer than the catalog still works."""
+"""The names of regions and zones. They are checked by pattern, so that a region newer than the catalog still works."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ZONE_ID_PATTERN = r"[a-z]{3,4}[0-9]{1,2}-az[1-9][0-9]?"
 
 
 def zone_id_prefix(region: str) -> str:
-    """`use1-az` for us-east-1."""
+    """Returns the prefix of a region's zone ids, such as `use1-az` for us-east-1."""
     match = re.fullmatch(REGION_PATTERN, region)
     if match is None:
         raise ValueError(f"{region!r} is not a region")
@@ -33,12 +33,13 @@ def is_zone_id(zone: str) -> bool:
 
 
 def is_zone_of(zone: str, region: str) -> bool:
+    """Returns whether a zone's id or name has the form of one in this region."""
     if is_zone_id(zone):
         return zone.startswith(zone_id_prefix(region))
     return re.fullmatch(f"{region}[a-z]", zone) is not None
 
 
-# Where CloudFormation has AWS::Budgets::Budget, by its schemas. Elsewhere the resource would fail the stack.
+# CloudFormation's schemas have AWS::Budgets::Budget in these regions. Elsewhere the resource would fail the stack.
 BUDGET_REGIONS = (
     "ap-northeast-1",
     "ap-northeast-2",

@@ -1,4 +1,4 @@
-"""What SageMaker training takes: its images and its limits."""
+"""The images, limits and quota names of SageMaker training jobs."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ SageMakerPurchase = Literal["on-demand", "spot", "training-plan"]
 TYPE_PREFIX = "ml."
 
 LONGEST_RUNTIME = 28 * DAY
-# An account starts with this as its quota "Longest run time for a training job".
+# This is the default value of the quota "Longest run time for a training job".
 USUAL_RUNTIME_QUOTA = 5 * DAY
 SHORTEST_WAIT = 30 * MINUTE
-# The API model's, and the lower one that the guide has given.
+# The API model allows the first limit, but SageMaker's guide has given the lower second one.
 LONGEST_WARM_POOL, SURE_WARM_POOL = 6 * HOUR, HOUR
 MOST_RETRIES = 30
 # An instance with EFA takes this many of the subnet's addresses.
 ADDRESSES_PER_NODE = 5
 
-# AWS patches it until 2027-07-20.
+# AWS patches this image until 2027-07-20.
 _PYTORCH = "pytorch:2.13-cu133-amzn2023-sagemaker"
 _USUAL_REGIONS = (
     *("us-east-1", "us-east-2", "us-west-1", "us-west-2", "ca-central-1", "sa-east-1"),
     *("eu-west-1", "eu-west-2", "eu-west-3", "eu-central-1", "eu-north-1"),
     *("ap-south-1", "ap-northeast-1", "ap-northeast-2", "ap-southeast-1", "ap-southeast-2"),
 )
-# Who holds the Deep Learning Containers in each region.
+# These are the accounts that host the Deep Learning Containers in each region.
 _REGISTRIES = dict.fromkeys(_USUAL_REGIONS, "763104351884") | {
     "af-south-1": "626614931356",
     "ap-east-1": "871362719292",
@@ -52,12 +52,13 @@ _ECR_IMAGE = re.compile(r"(\d{12}\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com)/.+")
 
 
 def pytorch_image(region: str) -> str | None:
+    """Returns the URI of AWS's PyTorch training image in a region, or None if its registry there is unknown."""
     account = _REGISTRIES.get(region)
     return account and f"{account}.dkr.ecr.{region}.amazonaws.com/{_PYTORCH}"
 
 
 def ecr_registry(image: str) -> tuple[str, str] | None:
-    """Its host and its region, if the image is in ECR."""
+    """Returns the host and the region of an image's registry, or None if the image is not in ECR."""
     found = _ECR_IMAGE.fullmatch(image)
     return (found[1], found[2]) if found else None
 
@@ -67,8 +68,14 @@ def is_in_ecr(image: str, region: str) -> bool:
 
 
 def quota_names(instance_type: str, purchase: str, *, warm_pool: bool) -> list[str]:
-    """Each counts instances. A training plan's capacity is under quotas of its own, which buying it has passed."""
+    """Returns the names of the instance quotas that a job counts against.
+
+    A training plan needs none, because it has separate quotas that were checked when it was bought.
+    """
     if purchase == "training-plan":
         return []
-    names = [f"{instance_type} for {'spot ' * (purchase == 'spot')}training job usage"]
-    return names + [f"{instance_type} for training warm pool usage"] * warm_pool
+    usage = "spot training job usage" if purchase == "spot" else "training job usage"
+    names = [f"{instance_type} for {usage}"]
+    if warm_pool:
+        names.append(f"{instance_type} for training warm pool usage")
+    return names

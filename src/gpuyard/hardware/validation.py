@@ -1,9 +1,11 @@
-"""A reason why AWS would refuse something, worded to serve profiles and constructs alike."""
+"""The validation error that the profile's rules and the constructs share."""
 
 from typing import NamedTuple
 
 
 class ValidationProblem(NamedTuple):
+    """A reason why AWS would reject a setting. `argument` is both the profile's key and the construct's argument."""
+
     argument: str
     problem: str
     fix: str

@@ -1,4 +1,4 @@
-"""A cluster's profile: read one with `load_profile`, or build one from the models."""
+"""The profile, which describes a cluster. Read one with `load_profile`, or build one from the models."""
 
 from gpuyard.profile.findings import Finding, ProfileError
 from gpuyard.profile.loader import load_profile

@@ -1,4 +1,4 @@
-"""Readers for the values whose form AWS decides."""
+"""Readers for values whose format AWS defines, such as ids, bucket names and tags."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from gpuyard.util.names import NAME_PATTERN
 from gpuyard.util.wording import listing, nearest
 
 _BUCKET = r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
-# IAM would read these as a wildcard or a variable, and CloudFormation as a dynamic reference.
-_ACTIVE_IN_POLICIES = "*?${}\\"
+# IAM would read these characters as a wildcard or a variable, and CloudFormation as a dynamic reference.
+_SPECIAL_IN_POLICIES = "*?${}\\"
 _LONGEST_PREFIX = 512
 _TAG_PUNCTUATION = "_.:/=+-@"
 _NOT_FOR_VPCS = ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")
 
 
 def resource_id(prefix: str, expected: str) -> Reader:
+    """Returns a reader for an EC2 resource id with this prefix, such as `vpc`."""
     fix = f"It looks like {prefix}-0123456789abcdef0."
     return text(rf"{prefix}-([0-9a-f]{{8}}|[0-9a-f]{{17}})", expected, fix)
 
@@ -83,14 +84,15 @@ def _read_bucket(value: Any) -> str:
 
 
 def read_prefix(value: Any) -> str:
+    """Reads a folder in a bucket, and returns it without leading or trailing slashes."""
     if not isinstance(value, str) or not value.isprintable() or value != value.strip():
         raise mismatch(value, "a folder in a bucket", "Write it like runs/llama.")
     prefix = value.strip("/")
     if any(part in ("", ".", "..") for part in prefix.split("/")):
         raise BadValueError(f"{shown(value)} has a folder with no proper name", "Write it like runs/llama.")
-    if active := [character for character in _ACTIVE_IN_POLICIES if character in prefix]:
-        problem = f"{shown(value)} has {' '.join(active)}, which IAM and CloudFormation would not take as text"
-        raise BadValueError(problem, f"Name a folder without any of {' '.join(_ACTIVE_IN_POLICIES)}")
+    if special := [character for character in _SPECIAL_IN_POLICIES if character in prefix]:
+        problem = f"{shown(value)} has {' '.join(special)}, which IAM and CloudFormation would not take as text"
+        raise BadValueError(problem, f"Name a folder without any of {' '.join(_SPECIAL_IN_POLICIES)}")
     if len(prefix.encode()) > _LONGEST_PREFIX:
         problem = f"{shown(value)} is longer than {_LONGEST_PREFIX} bytes"
         raise BadValueError(problem, "Shorten it: FSx cannot export a file whose key passes 1,024 bytes.")
@@ -105,13 +107,18 @@ def _read_s3_uri(value: Any) -> str:
     return f"s3://{_read_bucket(bucket)}/{read_prefix(folder)}" if folder else f"s3://{_read_bucket(bucket)}"
 
 
+def folders_overlap(uri: str, other: str) -> bool:
+    """Returns whether two S3 folders are the same, or one contains the other."""
+    return f"{uri}/".startswith(f"{other}/") or f"{other}/".startswith(f"{uri}/")
+
+
 def _read_tag_text(value: Any, what: str, longest: int) -> str:
     if not isinstance(value, str) or not value.isprintable() or value != value.strip() or "\u201c" in value:
         raise mismatch(value, f"text for a tag's {what}", 'Write it in quotes; "" is an empty value.')
     value = unicodedata.normalize("NFC", value)
-    strangers = {c for c in value if unicodedata.category(c)[0] not in "LN" and c not in f" {_TAG_PUNCTUATION}"}
-    if strangers:
-        problem = f"{shown(value)} has {' '.join(sorted(strangers))}, which IAM and FSx reject in a tag"
+    forbidden = {c for c in value if unicodedata.category(c)[0] not in "LN" and c not in f" {_TAG_PUNCTUATION}"}
+    if forbidden:
+        problem = f"{shown(value)} has {' '.join(sorted(forbidden))}, which IAM and FSx reject in a tag"
         raise BadValueError(problem, f"Use letters, digits, spaces and {' '.join(_TAG_PUNCTUATION)}")
     if len(value) > longest:
         raise BadValueError(f"{shown(value)} has {len(value)} characters", f"A tag's {what} takes {longest} at most.")
@@ -121,7 +128,7 @@ def _read_tag_text(value: Any, what: str, longest: int) -> str:
 
 
 def _read_tag_key(value: Any) -> str:
-    # EC2's limit, one below the other services'.
+    # EC2 allows 127 characters, one fewer than the other services.
     key = _read_tag_text(value, "key", 127)
     if not key:
         raise BadValueError("a tag's key is empty", "Give it a name.")

@@ -1,7 +1,7 @@
 """Reads YAML or JSON into plain data, and remembers the line of every key.
 
 Every scalar stays the text that was typed. The model, which knows what each field is, turns it into a number
-or a switch, so YAML's own guesses (`no` as false, `010` as 8, `1.10` as 1.1, `08:00` as 480) never apply.
+or a boolean, so YAML's own guesses (`no` as false, `010` as 8, `1.10` as 1.1, `08:00` as 480) never apply.
 """
 
 from __future__ import annotations
@@ -47,35 +47,38 @@ _SYNTAX_HINTS = (
 
 @dataclass
 class Document:
+    """A parsed file: its data, the line of each key, and a finding for each key that it repeats."""
+
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     repeated_keys: list[Finding] = field(default_factory=list)
 
     def line_of(self, path: KeyPath) -> int:
-        """The key's line, or for a missing key that of the nearest section that is there."""
+        """Returns a key's line number. For a missing key, it returns that of the nearest enclosing section."""
         while path and path not in self.lines:
             path = path[:-1]
         return self.lines.get(path, 1)
 
 
-def _refusal(rule: str, problem: str, fix: str, line: int | None = None) -> ProfileError:
+def _file_error(rule: str, problem: str, fix: str, line: int | None = None) -> ProfileError:
     return ProfileError([Finding((), problem, fix, rule, line=line)])
 
 
 def read_document(file: Path) -> Document:
+    """Parses a YAML or JSON file. Raises `ProfileError` if the file is unreadable, malformed or over a limit."""
     text = _decode(_read(file))
     try:
         return _Builder(YAML(typ="base", pure=True).parse(text)).build()
     except ReaderError as error:
         problem = f"the file holds the control character U+{error.character:04X}"
         line = text.count("\n", 0, error.position) + 1
-        raise _refusal("syntax", problem, "Remove it, and save the file as plain text.", line) from None
+        raise _file_error("syntax", problem, "Remove it, and save the file as plain text.", line) from None
     except MarkedYAMLError as error:
-        raise _syntax_refusal(error, text) from None
+        raise _syntax_error(error, text) from None
     except (ValueError, OverflowError, AssertionError) as error:
-        # The scanner lets these through for an escape beyond Unicode and for an unknown %YAML version.
+        # The YAML scanner raises these for an escape beyond Unicode and for an unknown %YAML version.
         problem = f"this is not valid YAML or JSON: {printable(str(error))}"
-        raise _refusal("syntax", problem, "Check its escapes and directives.") from None
+        raise _file_error("syntax", problem, "Check its escapes and directives.") from None
 
 
 def _read(file: Path) -> bytes:
@@ -84,10 +87,10 @@ def _read(file: Path) -> bytes:
             raw = stream.read(MAX_BYTES + 1)
     except OSError as error:
         fix = "Give the path of a profile; `gpuyard init` writes one."
-        raise _refusal("file", f"cannot be read: {error.strerror}", fix) from None
+        raise _file_error("file", f"cannot be read: {error.strerror}", fix) from None
     if len(raw) > MAX_BYTES:
         problem = f"the file is larger than the limit of {MAX_BYTES // 1024} KiB"
-        raise _refusal("limits", problem, "Check that this is the profile; scripts go in a `setup` file.")
+        raise _file_error("limits", problem, "Check that this is the profile; scripts go in a `setup` file.")
     return raw
 
 
@@ -98,32 +101,32 @@ def _decode(raw: bytes) -> str:
     except UnicodeDecodeError as error:
         problem = f"byte 0x{error.object[error.start]:02X} is not {encoding.removesuffix('-sig').upper()} text"
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise _refusal("encoding", problem, "Save the file as UTF-8.", line) from None
+        raise _file_error("encoding", problem, "Save the file as UTF-8.", line) from None
     if "\0" in text:
-        raise _refusal("encoding", "the file holds zero bytes, as UTF-16 or a binary does", "Save it as UTF-8.")
+        raise _file_error("encoding", "the file holds zero bytes, as UTF-16 or a binary does", "Save it as UTF-8.")
     return re.sub(r"\r+\n|\r", "\n", text)
 
 
-def _syntax_refusal(error: MarkedYAMLError, text: str) -> ProfileError:
+def _syntax_error(error: MarkedYAMLError, text: str) -> ProfileError:
     lines = text.split("\n")
     reported = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
     problem = f"this is not valid YAML or JSON: {printable(str(error.problem))}"
-    # YAML reads such a comment as text that runs on, so the error can come many lines later.
+    # YAML reads a C-style comment as the start of a multi-line string, so the error can come many lines later.
     for index, line in enumerate(lines[: reported + 1]):
         if line.lstrip().startswith(("//", "/*")):
-            return _refusal("syntax", problem, "Remove this comment, or start it with # instead.", index + 1)
-    # The parser often stumbles a little after the mistake.
+            return _file_error("syntax", problem, "Remove this comment, or start it with # instead.", index + 1)
+    # The parser often reports a position shortly after the mistake.
     suspects = [reported, *([error.context_mark.line] if error.context_mark else []), max(reported - 1, 0)]
     for pattern, hint in _SYNTAX_HINTS:
         for index in suspects:
             if re.search(pattern, lines[min(index, len(lines) - 1)]):
-                return _refusal("syntax", problem, hint, index + 1)
+                return _file_error("syntax", problem, hint, index + 1)
     fix = "Check the indentation, quotes and brackets on this line and the one before."
-    return _refusal("syntax", problem, fix, reported + 1)
+    return _file_error("syntax", problem, fix, reported + 1)
 
 
 class _Builder:
-    """Builds from parser events, not from a node tree, so that a limit stops the work as soon as it is met."""
+    """Builds a `Document` from parser events, not a node tree, so that parsing stops as soon as a limit is hit."""
 
     def __init__(self, stream: Iterator[events.Event]) -> None:
         self._stream = stream
@@ -138,7 +141,7 @@ class _Builder:
             value = self._value(next(self._stream), ())
             if value is not None and self._document.data is not None:
                 fix = "Keep one profile in each file."
-                raise _refusal("syntax", "a second YAML document starts here", fix, _line(event))
+                raise _file_error("syntax", "a second YAML document starts here", fix, _line(event))
             if value is not None:
                 self._document.data = value
         return self._document
@@ -147,22 +150,22 @@ class _Builder:
         self._values += 1
         if depth > MAX_DEPTH:
             problem = f"nested deeper than the limit of {MAX_DEPTH} levels"
-            raise _refusal("limits", problem, "Check for a bracket that is never closed.", line)
+            raise _file_error("limits", problem, "Check for a bracket that is never closed.", line)
         if self._values > MAX_VALUES:
             problem = f"more than the limit of {MAX_VALUES:,} values, with aliases expanded"
-            raise _refusal("limits", problem, "Remove the aliases that repeat other aliases.", line)
+            raise _file_error("limits", problem, "Remove the aliases that repeat other aliases.", line)
 
     def _value(self, event: Any, path: KeyPath) -> Any:
         line = _line(event)
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 problem = f"{shown('*' + event.anchor)} refers to no finished anchor above it"
-                raise _refusal("syntax", problem, "Define the anchor first, or quote the text.", line)
+                raise _file_error("syntax", problem, "Define the anchor first, or quote the text.", line)
             return self._copy(self._anchors[event.anchor], len(path), line)
         self._count(len(path), line)
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             problem = f"the YAML tag {shown(event.tag)} has no meaning in a profile"
-            raise _refusal("syntax", problem, "Write the value itself; quote text that starts with `!`.", line)
+            raise _file_error("syntax", problem, "Write the value itself; quote text that starts with `!`.", line)
         value: Any
         if isinstance(event, events.ScalarEvent):
             is_null = not event.style and event.tag is None and event.value in _NULLS
@@ -196,7 +199,7 @@ class _Builder:
         while not isinstance(event := next(self._stream), events.MappingEndEvent):
             if not isinstance(event, events.ScalarEvent):
                 fix = "Write `key: value`; fill in any {{ template }} before gpuyard reads the file."
-                raise _refusal("syntax", "a key must be plain text", fix, _line(event))
+                raise _file_error("syntax", "a key must be plain text", fix, _line(event))
             key_path = (*path, event.value)
             value = self._value(next(self._stream), key_path)
             if event.value == "<<" and not event.style:
@@ -214,7 +217,7 @@ class _Builder:
 def _merge_sources(value: Any, line: int) -> dict[str, Any]:
     sources = value if isinstance(value, list) else [value]
     if not all(isinstance(source, dict) for source in sources):
-        raise _refusal("syntax", "`<<` can merge only groups of keys", "Point it at one, as in `<<: *pool`.", line)
+        raise _file_error("syntax", "`<<` can merge only groups of keys", "Point it at one, as in `<<: *pool`.", line)
     return {key: item for source in reversed(sources) for key, item in source.items()}
 
 

@@ -13,7 +13,7 @@ from gpuyard.profile.section import Section
 from gpuyard.profile.values import BadValueError, mismatch
 from gpuyard.util.wording import listing, nearest
 
-# What other tools call the same thing.
+# Other tools' names for a key, mapped to the profile's name for it.
 _SYNONYMS = {
     "az": "zone",
     "availability_zone": "zone",
@@ -33,9 +33,12 @@ _SYNONYMS = {
 
 
 def explain(error: ValidationError) -> list[Finding]:
+    """Returns a finding for each error, except that a misspelt key is not also reported as missing."""
     details = error.errors()
-    meant = {(*detail["loc"][:-1], _meant(detail["loc"])) for detail in details if detail["type"] == "extra_forbidden"}
-    return [_finding(detail) for detail in details if detail["type"] != "missing" or detail["loc"] not in meant]
+    intended = {
+        (*detail["loc"][:-1], _intended_key(detail["loc"])) for detail in details if detail["type"] == "extra_forbidden"
+    }
+    return [_finding(detail) for detail in details if detail["type"] != "missing" or detail["loc"] not in intended]
 
 
 def _finding(detail: ErrorDetails) -> Finding:
@@ -62,18 +65,18 @@ def _section_at(path: KeyPath) -> type[Section]:
     return section
 
 
-def _meant(path: KeyPath) -> str | None:
+def _intended_key(path: KeyPath) -> str | None:
     key, known = str(path[-1]), _section_at(path[:-1]).keys()
     return _SYNONYMS[key] if _SYNONYMS.get(key) in known else nearest(key, known)
 
 
-def _homes(key: str, section: type[Section] = Profile, path: str = "") -> Iterator[str]:
-    """The sections that do have this key."""
+def _valid_places(key: str, section: type[Section] = Profile, path: str = "") -> Iterator[str]:
+    """Yields each place in a profile where this key is valid, worded for a message."""
     for own in section.keys():  # noqa: SIM118 (not a dict)
         if own == key:
             yield f"under {path}" if path else "at the top level"
         if inner := section.section_under(own):
-            yield from _homes(key, inner, f"{path}.{own}".lstrip("."))
+            yield from _valid_places(key, inner, f"{path}.{own}".lstrip("."))
 
 
 def _unknown_key_fix(path: KeyPath) -> str:
@@ -84,6 +87,6 @@ def _unknown_key_fix(path: KeyPath) -> str:
         return "A comma ends a value inside { }, so write numbers without separators."
     if ":" in key:
         return "Put a space after the colon."
-    if homes := list(_homes(key)):
-        return f"It belongs {listing(homes)}; check the indentation."
-    return f"Did you mean {guess}?" if (guess := _meant(path)) else "Remove it."
+    if places := list(_valid_places(key)):
+        return f"It belongs {listing(places)}; check the indentation."
+    return f"Did you mean {guess}?" if (guess := _intended_key(path)) else "Remove it."

@@ -1,4 +1,4 @@
-"""What is wrong with a profile, where, and how to mend it."""
+"""Validation findings, which say what is wrong with a profile, where, and how to fix it."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _LONGEST_SHOWN = 80
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would hide or obey."""
+    """Escapes the characters that a terminal would hide or interpret."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def shown(value: object) -> str:
-    """A value from a profile, as a message quotes it."""
+    """Formats a profile's value for a message: quoted, escaped and truncated."""
     if value is None:
         return "nothing"
     if isinstance(value, dict):
@@ -34,6 +34,8 @@ def shown(value: object) -> str:
 
 @dataclass(frozen=True)
 class Finding:
+    """One validation error or warning, with the key that it concerns and the likely fix."""
+
     path: KeyPath
     problem: str
     fix: str
@@ -44,6 +46,7 @@ class Finding:
 
     @property
     def field(self) -> str:
+        """The key's path as text, such as `compute[0].nodes`."""
         parts = (f"[{part}]" if isinstance(part, int) else f".{part[:_LONGEST_SHOWN]}" for part in self.path)
         return printable("".join(parts).removeprefix("."))
 
@@ -58,7 +61,7 @@ class Finding:
 
 
 class ProfileError(InputError):
-    """A profile that cannot be built, with everything that was found."""
+    """A profile is invalid. `findings` has all of its errors and warnings."""
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__("\n".join(str(finding) for finding in findings))

@@ -1,4 +1,4 @@
-"""From a file to a checked profile, or to every finding at once."""
+"""Loads a profile from a file and validates it, reporting all findings at once."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from gpuyard.profile.section import FROM_FILE, SALVAGE
 
 @dataclass(frozen=True)
 class Loaded:
+    """A valid profile and its warnings."""
+
     profile: Profile
     warnings: list[Finding]
 
@@ -41,7 +43,10 @@ def _read(file: Path) -> Document:
 
 
 def load_identity(file: Path) -> Profile:
-    """Sound in `name`, `region` and `account` only: a slip elsewhere must not keep anyone from parking a cluster."""
+    """Loads a profile of which only `name`, `region` and `account` have to be valid. Other fields may be missing.
+
+    A mistake elsewhere in the file must not keep anyone from parking the cluster.
+    """
     try:
         return load_with_warnings(file).profile
     except ProfileError as error:
@@ -54,10 +59,11 @@ def load_identity(file: Path) -> Profile:
 
 
 def load_with_warnings(file: Path) -> Loaded:
+    """Loads a profile as `load_profile` does, and returns its warnings too."""
     document = _read(file)
     data = _with_absolute_scripts(document.data, file.absolute().parent)
     profile, findings = _validate(data)
-    findings = [_placed(finding, document, file) for finding in (*document.repeated_keys, *findings)]
+    findings = [_with_location(finding, document, file) for finding in (*document.repeated_keys, *findings)]
     findings.sort(key=lambda finding: finding.line or 0)
     if has_errors(findings):
         raise ProfileError(findings)
@@ -81,8 +87,11 @@ def _with_absolute_scripts(data: dict[str, Any], folder: Path) -> dict[str, Any]
     return data
 
 
-def _placed(finding: Finding, document: Document, file: Path) -> Finding:
-    """Spells the key as the file does, where the model holds a list or a section for a short form."""
+def _with_location(finding: Finding, document: Document, file: Path) -> Finding:
+    """Adds the file and the line to a finding.
+
+    Where the file uses a short form for a list or a section, the finding's path is shortened to match the file.
+    """
     path: list[str | int] = []
     node = document.data
     for part in finding.path:

@@ -1,4 +1,8 @@
-"""The profile's keys and the form of their values. What must hold between keys is in `rules`."""
+"""The profile's keys. Each field declares the form of its value, its update policy and its description.
+
+The docstrings of the sections and their fields are published in the JSON Schema and in docs/profile.md. Checks that
+involve several keys are in `rules`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,8 @@ from gpuyard.hardware.lustre import DEFAULT_TIER, SMALLEST_GIB, LustreType
 from gpuyard.hardware.purchase import MAX_NODES, PREPAID, Purchase
 from gpuyard.hardware.sagemaker import ADDRESSES_PER_NODE
 from gpuyard.profile import aws_values as aws
+from gpuyard.profile import key_policies
+from gpuyard.profile import update_policy as update
 from gpuyard.profile.sagemaker_model import SageMaker
 from gpuyard.profile.section import Many, Section, Switch
 from gpuyard.profile.teardown_model import Alerts, Teardown
@@ -37,60 +43,61 @@ def _empty_if_blank(value: Any) -> Any:
 
 _ZONE = text("[a-z0-9-]{1,40}", "a zone", "Write its id, like use1-az6, or its name, like us-east-1a.")
 _DEVICE = text("/dev/[a-z0-9]{1,16}", "a device name", "Write it like /dev/sda1.")
+_RESERVATION_ID = aws.resource_id("cr", "a Capacity Reservation's id")
 _GROUP_NAME = text("[ -z|~]{1,255}", "a placement group's name", "Use printable ASCII without braces.")
 
 
 class Network(Section):
     """A new VPC in one zone, or a subnet of your own. With `sagemaker` alone and no Lustre, it can be left out."""
 
-    zone: Annotated[str, _ZONE] | None = None
+    zone: Annotated[str, _ZONE, update.RELEASE_FIRST] | None = None
     """Zone id or name. Required for a new VPC."""
-    cidr: Annotated[str, aws.CIDR] = DEFAULT_CIDR
+    cidr: Annotated[str, aws.CIDR, update.RELEASE_FIRST] = DEFAULT_CIDR
     """The new VPC's address range. The nodes' subnet is its first half."""
-    egress: Annotated[Egress, choice(*get_args(Egress))] = "nat"
+    egress: Annotated[Egress, choice(*get_args(Egress)), update.RELEASE_FIRST] = "nat"
     """`nat`, or `endpoints` for no route to the internet."""
-    vpc_id: Annotated[str, aws.resource_id("vpc", "a VPC id")] | None = None
+    vpc_id: Annotated[str, aws.resource_id("vpc", "a VPC id"), update.RELEASE_FIRST] | None = None
     """Your own VPC, instead of `zone`, `cidr` and `egress`."""
-    subnet_id: Annotated[str, aws.resource_id("subnet", "a subnet id")] | None = None
+    subnet_id: Annotated[str, aws.resource_id("subnet", "a subnet id"), update.RELEASE_FIRST] | None = None
     """The private subnet in `vpc_id` that holds nodes and Lustre."""
 
 
 class Pool(Section):
     """Identical nodes that start and stop together."""
 
-    name: Annotated[str, aws.NAME] = DEFAULT_POOL
+    name: Annotated[str, aws.NAME, key_policies.POOL_NAME] = DEFAULT_POOL
     """Required when there are several pools."""
-    instance_type: Annotated[str, aws.INSTANCE_TYPE]
+    instance_type: Annotated[str, aws.INSTANCE_TYPE, key_policies.POOL_HARDWARE]
     """An EC2 GPU instance type."""
-    nodes: Annotated[int, whole_number(1, MAX_NODES)]
+    nodes: Annotated[int, whole_number(1, MAX_NODES), key_policies.POOL_NODES]
     """How many nodes the pool runs when it is up."""
-    purchase: Annotated[Purchase, choice(*get_args(Purchase))] = "on-demand"
+    purchase: Annotated[Purchase, choice(*get_args(Purchase)), update.PARK_FIRST] = "on-demand"
     """`on-demand`, `spot`, `reservation` or `capacity-block`."""
-    on_demand_nodes: Annotated[int, whole_number(0, MAX_NODES)] = 0
+    on_demand_nodes: Annotated[int, whole_number(0, MAX_NODES), update.PARK_FIRST] = 0
     """With `spot`: how many of the nodes are on-demand."""
-    reservation_id: Annotated[str, aws.resource_id("cr", "a Capacity Reservation's id")] | None = None
+    reservation_id: Annotated[str, _RESERVATION_ID, update.PARK_FIRST] | None = None
     """With `reservation` or `capacity-block`: the reservation to launch into."""
-    placement_group: Annotated[str, _GROUP_NAME] | None = None
+    placement_group: Annotated[str, _GROUP_NAME, key_policies.POOL_HARDWARE] | None = None
     """An existing placement group. By default on-demand and spot pools get a new one, and the others none."""
-    ami: Annotated[str, aws.IMAGE] = DEFAULT_IMAGE
+    ami: Annotated[str, aws.IMAGE, update.NEW_NODES_ONLY] = DEFAULT_IMAGE
     """`base-ubuntu-24.04` or `base-ubuntu-22.04` (Deep Learning Base), an AMI id, or an SSM path."""
-    root_device: Annotated[str, _DEVICE] | None = None
+    root_device: Annotated[str, _DEVICE, update.NEW_NODES_ONLY] | None = None
     """The image's root device. By default /dev/sda1, or /dev/xvda for an Amazon Linux SSM path."""
-    root_volume_gib: Annotated[int, whole_number(8, 16384)] = DEFAULT_ROOT_VOLUME_GIB
+    root_volume_gib: Annotated[int, whole_number(8, 16384), update.NEW_NODES_ONLY] = DEFAULT_ROOT_VOLUME_GIB
     """Size of each node's encrypted gp3 root volume."""
-    setup: Annotated[Path, Reader(_read_path, {"type": "string"})] | None = None
+    setup: Annotated[Path, Reader(_read_path, {"type": "string"}), update.NEW_NODES_ONLY] | None = None
     """A script that each node runs once, as root, at the end of its boot. Relative to the profile."""
-    efa: Switch | None = None
+    efa: Annotated[Switch, key_policies.POOL_EFA] | None = None
     """Attach EFA on every card. On by default where the type has it."""
-    start: Switch = True
+    start: Annotated[Switch, key_policies.POOL_START] = True
     """Ask for the nodes when the pool is first deployed."""
-    policies: Annotated[list[Annotated[str, aws.POLICY_ARN]], Many] = Field(default_factory=list)
+    policies: Annotated[list[Annotated[str, aws.POLICY_ARN]], Many, update.ANY_TIME] = Field(default_factory=list)
     """ARNs of managed policies for the nodes' role."""
-    security_groups: Annotated[list[Annotated[str, aws.resource_id("sg", "a security group id")]], Many] = Field(
-        default_factory=list
-    )
+    security_groups: Annotated[
+        list[Annotated[str, aws.resource_id("sg", "a security group id")]], Many, update.NEW_NODES_ONLY
+    ] = Field(default_factory=list)
     """Further security groups for the nodes; they must be in `network.vpc_id`."""
-    usd_per_node_hour: Annotated[float, dollars(10_000)] | None = None
+    usd_per_node_hour: Annotated[float, dollars(10_000), update.ANY_TIME] | None = None
     """What you pay for one node, instead of the bundled price. An on-demand core keeps the bundled one."""
 
     @property
@@ -99,6 +106,7 @@ class Pool(Section):
 
     @property
     def uses_efa(self) -> bool:
+        """Whether the nodes get EFA: the instance type has it, and the profile does not turn it off."""
         return bool(self.hardware.efa_cards) and self.efa is not False
 
     @property
@@ -115,37 +123,38 @@ class Pool(Section):
 class Lustre(Section):
     """An FSx for Lustre file system, mounted at /fsx and linked to S3."""
 
-    capacity_gib: Annotated[int, whole_number(1, 10_000_000)]
+    capacity_gib: Annotated[int, whole_number(1, 10_000_000), key_policies.LUSTRE_CAPACITY]
     """1200 or a multiple of 2400. It can grow later, but not shrink."""
-    type: Annotated[LustreType, choice(*get_args(LustreType))] = "persistent"
+    type: Annotated[LustreType, choice(*get_args(LustreType)), update.REPLACES_LUSTRE] = "persistent"
     """`persistent`, or `scratch`, which is cheaper and not replicated."""
-    throughput_per_tib: Annotated[int, whole_number(1, 1_000_000)] | None = None
+    throughput_per_tib: Annotated[int, whole_number(1, 1_000_000), key_policies.LUSTRE_THROUGHPUT] | None = None
     """With `persistent`: 125, 250, 500 or 1000 MB/s per TiB. By default 250."""
-    efa: Switch = False
+    efa: Annotated[Switch, update.REPLACES_LUSTRE] = False
     """Reach the file system over EFA. Needs `persistent`, and comes in larger sizes."""
 
     @property
     def tier(self) -> int | None:
+        """The throughput tier in MB/s per TiB, with the default applied. A scratch file system has none."""
         return None if self.type == "scratch" else self.throughput_per_tib or DEFAULT_TIER
 
 
 class Checkpoints(Section):
     """Where checkpoints and work are kept in S3."""
 
-    bucket: Annotated[str, aws.BUCKET] | None = None
+    bucket: Annotated[str, aws.BUCKET, update.RELEASE_FIRST] | None = None
     """An existing bucket in the cluster's region. By default gpuyard makes one, and never deletes it."""
-    prefix: Annotated[str, aws.PREFIX] | None = None
+    prefix: Annotated[str, aws.PREFIX, key_policies.CHECKPOINT_PREFIX] | None = None
     """The cluster's folder in the bucket. By default the cluster's name."""
-    keep_deleted_days: Annotated[int, whole_number(1, 3650)] = DEFAULT_KEEP_DELETED_DAYS
+    keep_deleted_days: Annotated[int, whole_number(1, 3650), update.ANY_TIME] = DEFAULT_KEEP_DELETED_DAYS
     """In the bucket that gpuyard makes: how long deleted and overwritten objects can be restored, and bill."""
 
 
 class Dataset(Section):
     """Read-only data in S3. The URI alone is the short form."""
 
-    uri: Annotated[str, aws.S3_URI]
+    uri: Annotated[str, aws.S3_URI, key_policies.DATASET_URI]
     """A bucket or a folder in one, like s3://corp-data/c4."""
-    auto_import: Switch = True
+    auto_import: Annotated[Switch, update.ANY_TIME] = True
     """Show later changes on Lustre. FSx then adds a notification to the bucket, which must be in this region."""
 
     @classmethod
@@ -156,48 +165,54 @@ class Dataset(Section):
 class Storage(Section):
     """Lustre, checkpoints and datasets."""
 
-    lustre: Lustre | None = None
+    lustre: Annotated[Lustre | None, key_policies.LUSTRE] = None
     """Leave it out for a cluster without a shared file system."""
-    checkpoints: Checkpoints = Field(default_factory=Checkpoints)
-    datasets: Annotated[dict[Annotated[str, aws.DATASET_NAME], Dataset], BeforeValidator(_empty_if_blank)] = Field(
-        default_factory=dict
-    )
+    checkpoints: Annotated[Checkpoints, update.SEE_ITS_KEYS] = Field(default_factory=Checkpoints)
+    datasets: Annotated[
+        dict[Annotated[str, aws.DATASET_NAME], Dataset], BeforeValidator(_empty_if_blank), key_policies.DATASETS
+    ] = Field(default_factory=dict)
     """Datasets by name. Nodes may read them, and Lustre shows each at /fsx/datasets/NAME."""
 
 
 class Profile(Section):
     """A GPU training cluster."""
 
-    name: Annotated[str, aws.NAME]
+    name: Annotated[str, aws.NAME, update.ANOTHER_CLUSTER]
     """Names the stacks. Another name is another cluster."""
-    region: Annotated[str, aws.REGION]
+    region: Annotated[str, aws.REGION, update.ANOTHER_CLUSTER]
     """The AWS region."""
-    account: Annotated[str, aws.ACCOUNT] | None = None
+    account: Annotated[str, aws.ACCOUNT, update.ANOTHER_CLUSTER] | None = None
     """If given, deploying to any other account is refused."""
     tags: Annotated[
-        dict[Annotated[str, aws.TAG_KEY], Annotated[str, aws.TAG_VALUE]], BeforeValidator(_empty_if_blank)
+        dict[Annotated[str, aws.TAG_KEY], Annotated[str, aws.TAG_VALUE]],
+        BeforeValidator(_empty_if_blank),
+        key_policies.TAGS,
     ] = Field(default_factory=dict)
     """Cost tags for everything that bills, beside gpuyard:cluster and gpuyard:pool."""
-    network: Network = Field(default_factory=Network)
-    compute: Annotated[list[Pool], Many] = Field(default_factory=list)
+    network: Annotated[Network, key_policies.NETWORK] = Field(default_factory=Network)
+    compute: Annotated[list[Pool], Many, key_policies.POOLS] = Field(default_factory=list)
     """One pool, called `main`, or a list of pools. A profile has this, `sagemaker` or both."""
-    sagemaker: SageMaker | None = None
-    storage: Storage = Field(default_factory=Storage)
-    teardown: Teardown = Field(default_factory=Teardown)
-    alerts: Alerts = Field(default_factory=Alerts)
+    sagemaker: Annotated[SageMaker | None, key_policies.SAGEMAKER] = None
+    storage: Annotated[Storage, update.SEE_ITS_KEYS] = Field(default_factory=Storage)
+    teardown: Annotated[Teardown, update.SEE_ITS_KEYS] = Field(default_factory=Teardown)
+    alerts: Annotated[Alerts, update.SEE_ITS_KEYS] = Field(default_factory=Alerts)
 
     @property
     def has_network(self) -> bool:
-        """SageMaker alone needs none, and joins whichever the cluster has."""
+        """Whether the cluster has a VPC. SageMaker alone needs none, but its jobs join one that exists."""
         return bool(self.compute or self.storage.lustre or self.network.model_fields_set or not self.sagemaker)
 
     @property
     def addresses_needed(self) -> int:
-        """In the subnet. Lustre takes one for each server, and has at most one server to 1,200 GiB."""
+        """The most IP addresses that the cluster needs in its subnet.
+
+        Lustre takes one for each server, and has at most one server per 1,200 GiB.
+        """
         training = self.sagemaker.nodes * ADDRESSES_PER_NODE if self.sagemaker else 0
         servers = self.storage.lustre.capacity_gib // SMALLEST_GIB if self.storage.lustre else 0
         return sum(pool.nodes for pool in self.compute) + training + servers
 
     @property
     def checkpoint_prefix(self) -> str:
+        """The cluster's folder in the checkpoint bucket, with the default applied."""
         return self.storage.checkpoints.prefix or self.name

@@ -1,26 +1,19 @@
-"""What a profile's nodes, SageMaker instances and Lustre cost an hour. The rules on the cap and the bill use it."""
+"""Hourly prices of a profile's nodes, SageMaker instances and Lustre, for the bill and the monthly cap's rules."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gpuyard.hardware.lustre import DEPLOYMENT_TYPES
 from gpuyard.hardware.prices import Lookup, Price, price
-from gpuyard.hardware.unit_prices import (
-    OWN_PRICE,
-    lustre_price,
-    node_price,
-    sagemaker_list_price,
-)
-
-if TYPE_CHECKING:
-    from gpuyard.profile import Lustre, Profile, SageMaker
+from gpuyard.hardware.unit_prices import lustre_price, node_price, profile_price, sagemaker_list_price
+from gpuyard.profile.model import Lustre, Profile
+from gpuyard.profile.sagemaker_model import SageMaker
 
 
 @dataclass(frozen=True)
 class NodeCost:
-    """Those of a pool's nodes that are bought the same way."""
+    """The cost of the nodes in one pool that are bought the same way. `each` is None if the price is unknown."""
 
     pool: str
     instance_type: str
@@ -34,22 +27,24 @@ class NodeCost:
 
     @property
     def is_typical_spot(self) -> bool:
-        return self.purchase == "spot" and self.each is not None and self.each.as_of != OWN_PRICE
+        """Whether the price is a typical spot price, and so only an estimate, rather than the user's own."""
+        return self.purchase == "spot" and self.each is not None and not self.each.is_from_profile
 
 
 def node_costs(profile: Profile, lookup: Lookup = price) -> list[NodeCost]:
+    """Returns the cost of each pool. A spot pool's on-demand nodes have an entry of their own."""
     return [
         NodeCost(
-            pool.name,
-            pool.instance_type,
-            purchase,
-            nodes,
-            node_price(
+            pool=pool.name,
+            instance_type=pool.instance_type,
+            purchase=purchase,
+            nodes=nodes,
+            each=node_price(
                 pool.instance_type,
                 profile.region,
-                pool.usd_per_node_hour,
-                lookup,
-                purchase,
+                own_usd=pool.usd_per_node_hour,
+                lookup=lookup,
+                purchase=purchase,
                 in_core=purchase != pool.purchase,
             ),
         )
@@ -63,11 +58,12 @@ def node_costs(profile: Profile, lookup: Lookup = price) -> list[NodeCost]:
 
 
 def sagemaker_price(settings: SageMaker, region: str, lookup: Lookup = price) -> Price | None:
-    """For an instance-hour as SageMaker bills it; spot bills fewer hours."""
+    """Returns the price of one billable instance-hour, if known. Spot has the same price, but bills fewer hours."""
     if settings.usd_per_node_hour:
-        return Price(settings.usd_per_node_hour, OWN_PRICE)
+        return profile_price(settings.usd_per_node_hour)
     return None if settings.prepaid else sagemaker_list_price(settings.hardware.name, region, lookup)
 
 
 def lustre_hourly_usd(lustre: Lustre, region: str) -> float | None:
+    """Returns what the file system costs an hour, or None if the region's price is unknown."""
     return lustre_price(DEPLOYMENT_TYPES[lustre.type], lustre.tier, lustre.capacity_gib, region)

@@ -1,4 +1,4 @@
-"""The profile's `sagemaker`."""
+"""The profile's `sagemaker` section."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gpuyard.hardware.sagemaker import TYPE_PREFIX, SageMakerPurchase
 from gpuyard.profile import aws_values as aws
 from gpuyard.profile import time_values as times
 from gpuyard.profile.section import Many, Section
+from gpuyard.profile.update_policy import ANY_TIME, NEXT_JOB
 from gpuyard.profile.values import Reader, choice, dollars, mismatch, text, whole_number
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.names import IMAGE_PATTERN
@@ -43,27 +44,27 @@ _PLAN = text(
 class SageMaker(Section):
     """Training jobs on SageMaker, for `gpuyard run --on sagemaker`. Nothing bills between jobs but a warm pool."""
 
-    instance_type: Annotated[str, Reader(_read_instance_type, {"enum": _TYPES})]
+    instance_type: Annotated[str, Reader(_read_instance_type, {"enum": _TYPES}), NEXT_JOB]
     """`ml.` and a GPU instance type."""
-    nodes: Annotated[int, whole_number(1, MAX_NODES)]
+    nodes: Annotated[int, whole_number(1, MAX_NODES), NEXT_JOB]
     """How many instances each job gets."""
-    purchase: Annotated[SageMakerPurchase, choice(*get_args(SageMakerPurchase))] = "on-demand"
+    purchase: Annotated[SageMakerPurchase, choice(*get_args(SageMakerPurchase)), NEXT_JOB] = "on-demand"
     """`on-demand`, `spot` or `training-plan`."""
-    training_plan_arn: Annotated[str, _PLAN] | None = None
+    training_plan_arn: Annotated[str, _PLAN, NEXT_JOB] | None = None
     """With `training-plan`: the plan to run in."""
-    image: Annotated[str, _IMAGE] | None = None
+    image: Annotated[str, _IMAGE, NEXT_JOB] | None = None
     """An image in the region's ECR. By default AWS's PyTorch image, with the folder's requirements.txt."""
-    max_runtime: Annotated[str, times.duration(MINUTE, facts.LONGEST_RUNTIME)] = "5d"
+    max_runtime: Annotated[str, times.duration(MINUTE, facts.LONGEST_RUNTIME), NEXT_JOB] = "5d"
     """SageMaker stops a job after this long; 28d at most."""
-    max_wait: Annotated[str, times.duration(facts.SHORTEST_WAIT, facts.LONGEST_RUNTIME)] = "1d"
+    max_wait: Annotated[str, times.duration(facts.SHORTEST_WAIT, facts.LONGEST_RUNTIME), NEXT_JOB] = "1d"
     """How long a job may wait for instances; with `spot`, over all its interruptions."""
-    warm_pool: Annotated[str, times.duration(MINUTE, facts.LONGEST_WARM_POOL)] | None = None
+    warm_pool: Annotated[str, times.duration(MINUTE, facts.LONGEST_WARM_POOL), NEXT_JOB] | None = None
     """Keep the instances for this long after a job, billing, so that the next starts sooner. Not with `spot`."""
-    retries: Annotated[int, whole_number(0, facts.MOST_RETRIES)] = 3
+    retries: Annotated[int, whole_number(0, facts.MOST_RETRIES), NEXT_JOB] = 3
     """How often SageMaker restarts a job after a fault of its own, such as a bad GPU."""
-    policies: Annotated[list[Annotated[str, aws.POLICY_ARN]], Many] = Field(default_factory=list)
+    policies: Annotated[list[Annotated[str, aws.POLICY_ARN]], Many, ANY_TIME] = Field(default_factory=list)
     """ARNs of managed policies for the jobs' role."""
-    usd_per_node_hour: Annotated[float, dollars(10_000)] | None = None
+    usd_per_node_hour: Annotated[float, dollars(10_000), NEXT_JOB] | None = None
     """What you pay for one instance before any saving by spot, instead of the bundled price."""
 
     @property

@@ -8,6 +8,7 @@ from gpuyard.profile.model import Profile
 
 
 def profile_schema() -> dict[str, Any]:
+    """Returns the JSON Schema of a profile file, including the short forms that the loader accepts."""
     schema = Profile.model_json_schema()
     sections = schema["$defs"]
     for section in (schema, *sections.values()):
@@ -22,7 +23,7 @@ def profile_schema() -> dict[str, Any]:
 
 
 def _as_written(about: dict[str, Any]) -> dict[str, Any]:
-    """A file leaves an optional key out instead of setting it to null, and may give one item for a list."""
+    """Adapts a key's schema to files, which omit a key instead of giving null, and may give one item for a list."""
     about = {key: value for key, value in about.items() if key != "title" and value is not None}
     if {"type": "null"} in about.get("anyOf", ()):
         about |= about.pop("anyOf")[0]

@@ -1,4 +1,4 @@
-"""What every section of a profile has in common."""
+"""The base class of the profile's sections, and the annotations that they share."""
 
 from __future__ import annotations
 
@@ -25,20 +25,22 @@ from pydantic_core import CoreSchema
 from gpuyard.profile.values import SWITCH, BadValueError
 from gpuyard.util.wording import nearest
 
-# Validation contexts. In a file, a key without a value is a slip, whereas Python code may well pass None.
+# These are pydantic validation contexts. In a file, a key without a value is a mistake, but Python code may pass None.
 FROM_FILE = "from a file"
-# This one also keeps the readable fields of a faulty profile and leaves the others out of the object, so that
-# the rules can still report on the rest in the same run.
+# SALVAGE reads a file too, but keeps the valid fields of an invalid profile and leaves the others out of the object,
+# so that the rules can still check the valid part in the same run.
 SALVAGE = "salvage"
 
 _UNREADABLE = object()
 
 Switch = Annotated[bool, SWITCH]
-# One item may stand for a list of one.
+# `Many` lets a profile give a single item instead of a list.
 Many = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class Section(BaseModel):
+    """An immutable group of profile keys that rejects unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -49,11 +51,15 @@ class Section(BaseModel):
 
     @classmethod
     def keys(cls) -> list[str]:
+        """Returns the section's keys as a profile spells them."""
         return [field.alias or name for name, field in cls.model_fields.items()]
 
     @classmethod
     def descriptions(cls) -> dict[str, str]:
-        """By key, the string under each field. Pydantic would read them at import, a tenth of a command's time."""
+        """Returns each key's description, which is the string under its field.
+
+        Pydantic can read these itself, but does so at import, which would take a tenth of a command's time.
+        """
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
         found = {}
         for pair in itertools.pairwise(ast.iter_child_nodes(definition)):
@@ -71,7 +77,7 @@ class Section(BaseModel):
 
     @classmethod
     def section_under(cls, key: str) -> type[Section] | None:
-        """The kind of section that this key holds, whether alone, in a list or by name."""
+        """Returns the class of section that a key holds, whether alone, in a list or in a mapping."""
         pending = [cls.model_fields[key].annotation] if key in cls.model_fields else []
         while pending:
             annotation = pending.pop()
@@ -91,7 +97,7 @@ class Section(BaseModel):
         data = cls._expand(data)
         if not isinstance(data, dict):
             return data
-        # `lustre:` with nothing after it asks for the section; only leaving the key out declines it.
+        # `lustre:` with nothing after it enables the section. Only leaving the key out disables it.
         data = {k: {} if v is None and info.context and cls.section_under(k) else v for k, v in data.items()}
         if info.context == SALVAGE:
             keys = cls.keys()

@@ -11,6 +11,7 @@ MAX_SCRIPT_BYTES = 32 * 1024
 
 
 def read_setup_script(path: Path) -> bytes:
+    """Returns the script with Unix line endings. Raises `BadValueError` if it is unreadable, too large or binary."""
     try:
         if not path.is_file():
             raise BadValueError(f"there is no file {path}", "Give the script's path, relative to the profile.")
@@ -23,5 +24,5 @@ def read_setup_script(path: Path) -> bytes:
         raise BadValueError(problem, "Let a short script fetch the rest from S3.")
     if b"\0" in script:
         raise BadValueError(f"{path} is not a text file", "Save the script as UTF-8.")
-    # Either of these, as a Windows editor leaves them, would break the script's first line on Linux.
+    # A Windows editor's byte order mark or line endings would break the script's first line on Linux.
     return script.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")

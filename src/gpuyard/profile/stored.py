@@ -1,4 +1,4 @@
-"""The profile as it is kept in a deployed stack's template, setup scripts included."""
+"""Encodes and decodes the copy of the profile, with its setup scripts, that a deployed stack's template stores."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ FORMAT = 1
 
 
 def encode_sections(profile: Profile, sections: Collection[str] | None = None, *, scripts: bool = False) -> str:
-    """One JSON string, so that CloudFormation cannot mistake a key of the user's for a function."""
+    """Encodes the named top-level sections, or all of them, and with `scripts` the setup scripts too.
+
+    The result is one JSON string, so that CloudFormation cannot mistake a user's key for an intrinsic function.
+    """
     data = profile.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     files = {}
     for pool, dumped in zip(profile.compute, data.get("compute", []), strict=True):
@@ -32,13 +35,16 @@ def encode_sections(profile: Profile, sections: Collection[str] | None = None, *
 
 @dataclass(frozen=True)
 class StoredProfile:
+    """A profile that was read back from a stack, with the contents of its setup scripts by file name."""
+
     profile: Profile
     files: dict[str, bytes]
 
     @classmethod
-    def decode(cls, whole: str, *overriding_sections: str) -> StoredProfile:
+    def decode(cls, complete: str, *overriding_sections: str) -> StoredProfile:
+        """Decodes the base stack's complete profile, replacing the sections that another stack has stored."""
         try:
-            parts = [json.loads(text) for text in (whole, *overriding_sections)]
+            parts = [json.loads(text) for text in (complete, *overriding_sections)]
             if any(part["format"] != FORMAT for part in parts):
                 raise ValueError("unknown format")
             profile = Profile.model_validate({k: v for part in parts for k, v in part["profile"].items()})
@@ -48,6 +54,7 @@ class StoredProfile:
             raise OperationError(message) from error
 
     def write(self, folder: Path) -> Path:
+        """Writes the profile and its scripts into a folder, and returns the profile's path."""
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
         file = folder / "profile.json"

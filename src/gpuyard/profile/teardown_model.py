@@ -1,4 +1,4 @@
-"""The profile's `teardown` and `alerts`."""
+"""The profile's `teardown` and `alerts` sections."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from gpuyard.profile import time_values as times
 from gpuyard.profile.section import Many, Section, Switch
+from gpuyard.profile.update_policy import ANY_TIME, SEE_ITS_KEYS
 from gpuyard.profile.values import BadValueError, dollars, text
 from gpuyard.teardown.policy import Policy, WarmHours
 from gpuyard.util.durations import DAY, HOUR, MINUTE, parse_duration
@@ -16,20 +17,20 @@ _EMAIL = text(
     r"[A-Za-z0-9._%+'-]{1,64}@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+", "an email address", "Write one address to an item."
 )
 
-# A shorter limit would leave no time for the warning between two passes.
+# A shorter limit would leave the teardown Lambda no time to warn before it acts.
 _Limit = Annotated[str, times.duration(5 * MINUTE, or_never=True)]
 
 
 class KeepWarm(Section):
     """Hours in which an idle pool is kept. It does not wake a parked one."""
 
-    days: Annotated[str, times.DAYS] = "mon-sun"
+    days: Annotated[str, times.DAYS, ANY_TIME] = "mon-sun"
     """Like `mon-fri` or `mon,wed`. Hours that cross midnight belong to the day on which they start."""
-    from_: Annotated[str, times.TIME_OF_DAY] = Field(alias="from")
+    from_: Annotated[str, times.TIME_OF_DAY, ANY_TIME] = Field(alias="from")
     """The local time at which they start, like "08:00"."""
-    to: Annotated[str, times.TIME_OF_DAY]
+    to: Annotated[str, times.TIME_OF_DAY, ANY_TIME]
     """The local time at which they end; "24:00" is midnight."""
-    timezone: Annotated[str, times.TIME_ZONE]
+    timezone: Annotated[str, times.TIME_ZONE, ANY_TIME]
     """An IANA time zone, like Europe/Berlin."""
 
     @property
@@ -41,24 +42,24 @@ class KeepWarm(Section):
 class Teardown(Section):
     """When the cluster stops billing by itself. Any limit can be `never`."""
 
-    idle_after: _Limit = "30m"
+    idle_after: Annotated[_Limit, ANY_TIME] = "30m"
     """Park a pool that has done no work for this long."""
-    keep_warm: KeepWarm | None = None
-    start_timeout: _Limit = "30m"
+    keep_warm: Annotated[KeepWarm | None, SEE_ITS_KEYS] = None
+    start_timeout: Annotated[_Limit, ANY_TIME] = "30m"
     """Park a pool that has been short of healthy nodes for this long, and does no work."""
-    unknown_after: Annotated[str, times.duration(5 * MINUTE, DAY, or_never=True)] = "2h"
+    unknown_after: Annotated[str, times.duration(5 * MINUTE, DAY, or_never=True), ANY_TIME] = "2h"
     """Stop an otherwise idle pool whose nodes have been unreadable for this long, if EC2 too shows them idle."""
-    release_after: _Limit = times.NEVER
+    release_after: Annotated[_Limit, ANY_TIME] = times.NEVER
     """Delete compute and Lustre when every pool has been parked for this long."""
-    max_uptime: _Limit = times.NEVER
+    max_uptime: Annotated[_Limit, ANY_TIME] = times.NEVER
     """Park a pool that has been up for this long, whatever it is doing."""
-    monthly_cap_usd: Annotated[float | Literal["never"], times.or_never(dollars(10**9))] = "never"
+    monthly_cap_usd: Annotated[float | Literal["never"], times.or_never(dollars(10**9)), ANY_TIME] = "never"
     """Park every pool that is not prepaid when the cluster has cost this much in a UTC month."""
-    budget: Switch = True
+    budget: Annotated[Switch, ANY_TIME] = True
     """Make an AWS Budget beside the cap. Switch it off in an account that cannot use AWS Budgets."""
-    checkpoint_grace: Annotated[str, times.duration(0, 2 * HOUR)] = "10m"
+    checkpoint_grace: Annotated[str, times.duration(0, 2 * HOUR), ANY_TIME] = "10m"
     """How long working nodes get to save their work before they are parked."""
-    dry_run: Switch = False
+    dry_run: Annotated[Switch, ANY_TIME] = False
     """Decide and alert, but park, wake and release only by hand."""
 
     @classmethod
@@ -71,9 +72,11 @@ class Teardown(Section):
 
     @property
     def cap_usd(self) -> float | None:
+        """The monthly cap, or None if it is `never`."""
         return None if isinstance(self.monthly_cap_usd, str) else self.monthly_cap_usd
 
     def policy(self, cluster: str, *, has_stacks: bool = True) -> Policy:
+        """Returns these limits in the form that the teardown Lambda reads, with durations in seconds."""
         return Policy(
             cluster,
             idle_after=parse_duration(self.idle_after),
@@ -92,5 +95,5 @@ class Teardown(Section):
 class Alerts(Section):
     """Who is told, beside the nodes' terminals."""
 
-    email: Annotated[list[Annotated[str, _EMAIL]], Many] = Field(default_factory=list)
+    email: Annotated[list[Annotated[str, _EMAIL]], Many, ANY_TIME] = Field(default_factory=list)
     """Addresses to subscribe to the cluster's SNS topic. Each must confirm by the link that AWS sends."""

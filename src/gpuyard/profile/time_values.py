@@ -17,6 +17,8 @@ _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "su
 
 
 def duration(shortest: int, longest: int = TEN_YEARS, *, or_never: bool = False) -> Reader:
+    """Returns a reader for a length of time such as `30m`, between two bounds that are given in seconds."""
+
     def read(value: Any) -> str:
         if or_never and value == NEVER:
             return NEVER
@@ -33,13 +35,14 @@ def duration(shortest: int, longest: int = TEN_YEARS, *, or_never: bool = False)
 
 
 def or_never(reader: Reader) -> Reader:
+    """Returns a reader that accepts `never` as well as what `reader` accepts."""
     return Reader(
         lambda value: value if value == NEVER else reader.read(value), {"anyOf": [reader.json_schema, {"const": NEVER}]}
     )
 
 
 def weekdays(days: str) -> list[int] | None:
-    """The days in `mon-fri`, `sat,sun` or `fri-mon`, with Monday as 0."""
+    """Returns the days in text like `mon-fri`, `sat,sun` or `fri-mon`, with Monday as 0, or None if it is invalid."""
     found: set[int] = set()
     for span in re.split(r"\s*,\s*", days.lower()):
         ends = [

@@ -1,4 +1,7 @@
-"""Which edits to a deployed cluster would lose data or strand nodes."""
+"""Finds the edits to a deployed cluster that would lose data or strand nodes.
+
+This module knows no key. It compares two profiles and applies the `UpdatePolicy` that each field declares.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard.profile.model import Profile
-from gpuyard.profile.rules.storage import overlap
+from gpuyard.profile.model import Pool, Profile
+from gpuyard.profile.section import Section
+from gpuyard.profile.update_policy import Blocker, Edit, Side, update_policy
 from gpuyard.util.names import StackKind
-
-# Running nodes would keep the old value while their replacements got the new one.
-_FIXED_WHILE_RUNNING = ("purchase", "on_demand_nodes", "reservation_id", "instance_type", "placement_group")
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """An edit that `deploy` refuses: the key, what is wrong with the change, and the command to run first."""
+
     field: str
     change: str
     first: str
@@ -30,89 +33,69 @@ def refusals(
     running_pools: Collection[str],
     end_sagemaker_job: str | None = None,
 ) -> list[Refusal]:
-    """`end_sagemaker_job` is the command that ends a SageMaker job or its warm pool, if either still runs."""
-    changes: dict[str, str] = {}
+    """Returns every reason why `new` cannot be deployed over the cluster as it is.
+
+    `deployed` has the profile that each existing stack was last deployed with. `running_pools` names the pools that
+    are in use. `end_sagemaker_job` is the command that ends a SageMaker job or its warm pool, if either still runs.
+    """
+    release = f"gpuyard release {new.name}"
+    comparisons = []
     if "lustre" in deployed or ("compute" in deployed and new.compute):
-        changes |= _differences(_place(deployed["base"]), _place(new))
+        comparisons.append(_Comparison(Blocker.COMPUTE_OR_LUSTRE, deployed["base"], new, first=release))
     if "lustre" in deployed:
-        changes |= dict(_lustre_changes(deployed["lustre"], new))
-    found = [Refusal(field, change, f"gpuyard release {new.name}") for field, change in changes.items()]
-    if "compute" in deployed:
-        found += _pool_refusals(deployed["compute"], new, running_pools)
-    if first := end_sagemaker_job:
-        under = _differences(_place(deployed["base"]), _place(new)) | (
-            {} if new.sagemaker else {"sagemaker": "is removed"}
-        )
-        if deployed["base"].has_network and not new.has_network:
-            under["network"] = "is removed"
-        found += [Refusal(field, f"{change} under a SageMaker job", first) for field, change in under.items()]
-    return found
+        comparisons.append(_Comparison(Blocker.LUSTRE, deployed["lustre"], new, first=release))
+    for pool in deployed["compute"].compute if "compute" in deployed else ():
+        if pool.name in running_pools:
+            park = f"gpuyard park {new.name} --pool {pool.name}"
+            comparisons.append(_Comparison(Blocker.RUNNING_POOL, deployed["compute"], new, first=park, pool=pool.name))
+    if end_sagemaker_job:
+        comparisons.append(_Comparison(Blocker.SAGEMAKER_JOB, deployed["base"], new, first=end_sagemaker_job))
+    return [refusal for comparison in comparisons for refusal in comparison.refusals()]
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    def word(value: Any) -> str:
-        return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+@dataclass(frozen=True)
+class _Comparison:
+    """The new profile beside the one that a blocker was deployed with."""
 
-    return {key: f"changes from {word(old[key])} to {word(new[key])}" for key in old if old[key] != new[key]}
+    blocker: Blocker
+    old: Profile
+    new: Profile
+    # The command that removes the blocker.
+    first: str
+    # If the blocker is a running pool, its name. The other pools are then not compared.
+    pool: str | None = None
 
+    def refusals(self) -> list[Refusal]:
+        ranked = sorted(self._compare(self.old, self.new, ()), key=lambda pair: pair[0])
+        return [refusal for _, refusal in ranked]
 
-def _place(profile: Profile) -> dict[str, Any]:
-    return {
-        **{f"network.{key}": value for key, value in profile.network},
-        "storage.checkpoints.bucket": profile.storage.checkpoints.bucket,
-        "storage.checkpoints.prefix": profile.checkpoint_prefix,
-    }
+    def _compare(self, old: Section, new: Section, path: tuple[str, ...]) -> Iterator[tuple[int, Refusal]]:
+        """Yields the refusals for two versions of a section and for the sections inside them, each with its rank."""
+        section = type(new)
+        for name, field in section.model_fields.items():
+            restrictions = [each for each in update_policy(section, name).restrictions if each.blocker is self.blocker]
+            for item, old_value, new_value in self._pairs(old, new, name):
+                key_path = (*path, field.alias or name, *item)
+                edit = Edit(Side(old_value, old, self.old), Side(new_value, new, self.new), self.pool)
+                for restriction in restrictions:
+                    if change := restriction.check(edit):
+                        named = path if restriction.names_section else key_path
+                        yield restriction.rank, Refusal(".".join(named), change, self.first)
+                if isinstance(old_value, Section) and isinstance(new_value, Section):
+                    yield from self._compare(old_value, new_value, key_path)
 
-
-def _lustre_changes(old: Profile, new: Profile) -> Iterator[tuple[str, str]]:
-    before, after = old.storage.lustre, new.storage.lustre
-    assert before is not None
-    if after is None:
-        yield "storage.lustre", "is removed, which would leave the file system behind and billing"
-        return
-    replacing = [
-        {
-            "storage.lustre.type": s.type,
-            "storage.lustre.throughput_per_tib": s.tier,
-            "storage.lustre.efa": s.efa,
-        }
-        for s in (before, after)
-    ]
-    for field, change in _differences(*replacing).items():
-        yield field, f"{change}, which replaces the file system"
-    if after.capacity_gib < before.capacity_gib:
-        yield (
-            "storage.lustre.capacity_gib",
-            f"falls from {before.capacity_gib} to {after.capacity_gib}, but FSx only grows",
-        )
-    linked = old.storage.datasets
-    for name, dataset in new.storage.datasets.items():
-        if name in linked and linked[name].uri != dataset.uri:
-            yield f"storage.datasets.{name}", f"changes from {linked[name].uri} to {dataset.uri}"
-        # CloudFormation makes the new link before it removes the old one.
-        elif twin := next(
-            (other for other in linked if other != name and overlap(linked[other].uri, dataset.uri)), None
-        ):
-            yield (
-                f"storage.datasets.{name}",
-                f"overlaps the deployed dataset {twin}, and FSx links a folder only once",
-            )
+    def _pairs(self, old: Section, new: Section, name: str) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+        """Yields a field's old and new value, or for a field of named sections one such pair under each name."""
+        old_value, new_value = getattr(old, name), getattr(new, name)
+        kind = new.section_under(name)
+        if kind is None or not isinstance(new_value, list | dict):
+            yield (), old_value, new_value
+            return
+        old_items, new_items = _by_name(old_value), _by_name(new_value)
+        names = [self.pool] if self.pool and kind is Pool else list(new_items | old_items)
+        for item in names:
+            yield (item,), old_items.get(item), new_items.get(item)
 
 
-def _pool_refusals(old: Profile, new: Profile, running_pools: Collection[str]) -> Iterator[Refusal]:
-    pools = {pool.name: pool for pool in new.compute}
-    for before in (pool for pool in old.compute if pool.name in running_pools):
-        field, park = f"compute.{before.name}", f"gpuyard park {new.name} --pool {before.name}"
-        if before.name not in pools:
-            yield Refusal(field, "is removed or renamed, which would terminate its running nodes", park)
-            continue
-        if new.storage.lustre and not old.storage.lustre:
-            yield Refusal(
-                "storage.lustre", f"is added, and the running nodes of {before.name} would not mount it", park
-            )
-        settings = [
-            {key: getattr(pool, key) for key in _FIXED_WHILE_RUNNING} | {"efa": pool.uses_efa}
-            for pool in (before, pools[before.name])
-        ]
-        for key, change in _differences(*settings).items():
-            yield Refusal(f"{field}.{key}", f"{change} under running nodes", park)
+def _by_name(sections: list[Any] | dict[str, Any]) -> dict[str, Any]:
+    return sections if isinstance(sections, dict) else {section.name: section for section in sections}

@@ -1,4 +1,4 @@
-"""Readers for single values. Each takes the text from a file, or a Python value, and never guesses."""
+"""Readers for single values. Each accepts a file's text or a Python value, and rejects anything ambiguous."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from gpuyard.util.wording import listing, nearest
 
 
 class BadValueError(ValueError):
+    """A value is invalid. `problem` says why, and `fix` says what to write instead."""
+
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}. {fix}")
         self.problem, self.fix = problem, fix
@@ -36,6 +38,7 @@ class Reader:
 
 
 def mismatch(value: object, expected: str, fix: str) -> BadValueError:
+    """Returns the error for a value of the wrong form. A recognised typing mistake gets a more specific fix."""
     if value is None:
         return BadValueError(f"has no value, and needs {expected}", fix)
     if isinstance(value, str):
@@ -51,6 +54,8 @@ def mismatch(value: object, expected: str, fix: str) -> BadValueError:
 
 
 def text(pattern: str, expected: str, fix: str, *, may_look_numeric: bool = False) -> Reader:
+    """Returns a reader for text that matches a pattern. With `may_look_numeric`, the schema accepts a number too."""
+
     def read(value: Any) -> str:
         if isinstance(value, str) and value.isprintable() and re.fullmatch(pattern, value):
             return value
@@ -61,6 +66,8 @@ def text(pattern: str, expected: str, fix: str, *, may_look_numeric: bool = Fals
 
 
 def choice(*choices: str) -> Reader:
+    """Returns a reader for one of a fixed set of words."""
+
     def read(value: Any) -> str:
         if isinstance(value, str) and value in choices:
             return value
@@ -71,6 +78,7 @@ def choice(*choices: str) -> Reader:
 
 
 def whole_number(least: int, most: int) -> Reader:
+    """Returns a reader for an integer from `least` to `most`, inclusive."""
     expected = f"a whole number from {least} to {most}"
 
     def read(value: Any) -> int:
@@ -89,6 +97,8 @@ def whole_number(least: int, most: int) -> Reader:
 
 
 def dollars(most: int) -> Reader:
+    """Returns a reader for an amount above 0 and up to `most`."""
+
     def read(value: Any) -> float:
         number = value
         if isinstance(value, str) and re.fullmatch(r"(0|[1-9][0-9]{0,14}(_[0-9]{3}){0,4})(\.[0-9]{1,20})?", value):

@@ -1,4 +1,8 @@
-"""Named rules: what must hold between a profile's keys."""
+"""Named validation rules, which check what the type of a single field cannot.
+
+A rule is a generator of findings that is listed in its module's `RULES`. Its function's name, with hyphens for
+underscores, appears in messages and JSON reports, and so must not change.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,12 @@ POOL_RULES = pools.RULES
 
 
 def check_profile(profile: Profile) -> list[Finding]:
-    """Every error and warning. A profile with no error can be synthesized."""
+    """Returns every error and warning of a profile. A profile with no error can be synthesized."""
     return [finding for check in _checks(profile) for finding in check()]
 
 
 def check_readable_parts(salvaged: Profile) -> list[Finding]:
-    """As `check_profile`, but a rule ends where it meets a field that could not be read."""
+    """Checks a partly invalid profile. Each rule stops when it reaches a field that could not be read."""
     findings: list[Finding] = []
     for check in _checks(salvaged):
         with _stopping_at_unreadable_field():
@@ -51,5 +55,6 @@ def _checks(profile: Profile) -> Iterator[Callable[[], Iterator[Finding]]]:
 def _named(
     rule: Callable[..., Iterator[Finding]], under: tuple[str | int, ...], *subjects: Section
 ) -> Iterator[Finding]:
+    """Runs a rule, and gives each finding the rule's name and its complete path."""
     for finding in rule(*subjects):
         yield dataclasses.replace(finding, path=(*under, *finding.path), rule=rule.__name__.replace("_", "-"))

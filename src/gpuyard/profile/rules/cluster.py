@@ -12,16 +12,17 @@ from gpuyard.profile.findings import Finding, shown
 from gpuyard.profile.model import Network, Profile
 from gpuyard.util.wording import listing, nearest
 
-# Of AWS's 50, gpuyard uses gpuyard:cluster, gpuyard:pool and Name.
+# AWS allows 50 tags, of which gpuyard uses three: gpuyard:cluster, gpuyard:pool and Name.
 MAX_TAGS = 47
 # With the largest setup script in each, the stored profile takes half of CloudFormation's 1 MB template.
 MAX_POOLS = 12
-# AWS's five, the interface endpoints, and the smallest file system's servers.
+# This covers the five addresses that AWS reserves, the interface endpoints and the smallest file system's servers.
 _SPARE_ADDRESSES = 20
 _DOCKER_BRIDGE = ipaddress.IPv4Network("172.17.0.0/16")
 
 
 def known_region(profile: Profile) -> Iterator[Finding]:
+    """Warns of a region that is not in the hardware catalog."""
     if profile.region not in catalog().regions:
         problem = f"{profile.region} is not in gpuyard's snapshot of the regions"
         guess = nearest(profile.region, catalog().regions)
@@ -30,17 +31,19 @@ def known_region(profile: Profile) -> Iterator[Finding]:
 
 
 def tag_set(profile: Profile) -> Iterator[Finding]:
+    """Checks the number of tags, and that no two keys differ only in case."""
     if len(profile.tags) > MAX_TAGS:
         problem = f"there are {len(profile.tags)} tags; AWS takes 50, and gpuyard sets 3"
         yield Finding(("tags",), problem, f"Keep {MAX_TAGS} at most.")
     seen = {"name": "Name"}
     for key in profile.tags:
-        if (twin := seen.setdefault(key.lower(), key)) != key:
-            problem = f"{shown(key)} and the tag {shown(twin)} differ only in case, which IAM rejects"
-            yield Finding(("tags", key), problem, f"Spell it {shown(twin)}, or choose another key.")
+        if (earlier := seen.setdefault(key.lower(), key)) != key:
+            problem = f"{shown(key)} and the tag {shown(earlier)} differ only in case, which IAM rejects"
+            yield Finding(("tags", key), problem, f"Spell it {shown(earlier)}, or choose another key.")
 
 
 def pool_names(profile: Profile) -> Iterator[Finding]:
+    """Checks the number of pools, and that each has its own name."""
     if not profile.compute and "compute" not in profile.model_fields_set:
         if profile.sagemaker is None:
             yield Finding(("compute",), "there is nothing to run on", "Add `compute`, `sagemaker` or both.")
@@ -56,6 +59,7 @@ def pool_names(profile: Profile) -> Iterator[Finding]:
 
 
 def one_network(profile: Profile) -> Iterator[Finding]:
+    """Checks that `network` fully describes either a new VPC or an existing one, and does not mix the two."""
     network = profile.network
     if network.vpc_id or network.subnet_id:
         for key in ("vpc_id", "subnet_id"):
@@ -79,6 +83,7 @@ def zone_in_region(profile: Profile) -> Iterator[Finding]:
 
 
 def room_in_subnet(profile: Profile) -> Iterator[Finding]:
+    """Checks that a new VPC's subnet has enough IP addresses."""
     if profile.network.vpc_id:
         return
     addresses = ipaddress.IPv4Network(profile.network.cidr).num_addresses // 2
@@ -89,6 +94,7 @@ def room_in_subnet(profile: Profile) -> Iterator[Finding]:
 
 
 def docker_range(profile: Profile) -> Iterator[Finding]:
+    """Warns of a VPC range that overlaps Docker's bridge network."""
     if ipaddress.IPv4Network(profile.network.cidr).overlaps(_DOCKER_BRIDGE):
         problem = f"{profile.network.cidr} overlaps {_DOCKER_BRIDGE}, which Docker routes inside each node"
         fix = f"Use another range, like {Network().cidr}."
@@ -96,7 +102,8 @@ def docker_range(profile: Profile) -> Iterator[Finding]:
 
 
 def zones_offering_every_pool(profile: Profile) -> list[str]:
-    # A salvaged profile may lack any of these, and the advice is worth having without them.
+    """Returns the zones that offer every pool's instance type, or SageMaker's if there are no pools."""
+    # A salvaged profile may lack any of these fields, and the advice is still useful without them.
     region = getattr(profile, "region", "")
     pools: list[Any] = [pool for pool in getattr(profile, "compute", ()) if hasattr(pool, "instance_type")]
     if hasattr(training := getattr(profile, "sagemaker", None), "instance_type") and not pools:

@@ -1,4 +1,4 @@
-"""Rules on one pool. Paths are relative to the pool."""
+"""Rules on one pool. The paths in their findings are relative to the pool."""
 
 from __future__ import annotations
 
@@ -14,22 +14,25 @@ from gpuyard.profile.setup_script import read_setup_script
 from gpuyard.profile.values import BadValueError
 from gpuyard.util.wording import listing
 
-# (default quota, highest quota), less what gpuyard attaches itself.
+# Each pair is AWS's default quota and its highest quota, less what gpuyard attaches itself.
 _ATTACHMENT_LIMITS = {"security_groups": (5 - 2, 16 - 2), "policies": (10, 25)}
 
 
 def purchase(pool: Pool, profile: Profile) -> Iterator[Finding]:
-    for objection in purchase_problems(pool.purchase, pool.reservation_id, pool.placement_group, pool.on_demand_nodes):
-        yield Finding((objection.argument,), objection.problem, objection.fix)
+    """Checks that the keys which depend on `purchase` agree with it."""
+    for error in purchase_problems(pool.purchase, pool.reservation_id, pool.placement_group, pool.on_demand_nodes):
+        yield Finding((error.argument,), error.problem, error.fix)
 
 
 def on_demand_core(pool: Pool, profile: Profile) -> Iterator[Finding]:
+    """Checks that a spot pool has no more on-demand nodes than it has nodes."""
     if pool.purchase == "spot" and pool.on_demand_nodes > pool.nodes:
         problem = f"{pool.on_demand_nodes} is more than the pool's {pool.nodes} nodes, of which they are a part"
         yield Finding(("on_demand_nodes",), problem, f"Use {pool.nodes} or fewer.")
 
 
 def type_offered(pool: Pool, profile: Profile) -> Iterator[Finding]:
+    """Warns if the catalog does not show the instance type in the region or zone, or as a Capacity Block."""
     if pool.purchase == "capacity-block" and not pool.hardware.capacity_blocks:
         problem = f"in gpuyard's snapshot, Capacity Blocks are not sold for {pool.instance_type}"
         yield Finding(("purchase",), problem, "For an ordinary reservation use `reservation`.", level="warning")
@@ -48,6 +51,7 @@ def type_offered(pool: Pool, profile: Profile) -> Iterator[Finding]:
 
 
 def efa_available(pool: Pool, profile: Profile) -> Iterator[Finding]:
+    """Rejects `efa: true` on an instance type without EFA, and warns if several such nodes will use TCP."""
     if pool.hardware.efa_cards:
         return
     with_efa = [t for t in catalog().types.values() if t.family == pool.hardware.family and t.efa_cards]
@@ -61,6 +65,7 @@ def efa_available(pool: Pool, profile: Profile) -> Iterator[Finding]:
 
 
 def root_volume(pool: Pool, profile: Profile) -> Iterator[Finding]:
+    """Checks the root volume's size and device name against a preset image."""
     if pool.ami not in PRESETS:
         return
     if pool.root_volume_gib < PRESET_SNAPSHOT_GIB:
@@ -80,6 +85,7 @@ def setup_script(pool: Pool, profile: Profile) -> Iterator[Finding]:
 
 
 def attachments(pool: Pool, profile: Profile) -> Iterator[Finding]:
+    """Checks the extra security groups and policies for duplicates and against AWS's quotas."""
     for key, (by_default, at_most) in _ATTACHMENT_LIMITS.items():
         items: list[str] = getattr(pool, key)
         if repeated := [index for index, item in enumerate(items) if item in items[:index]]:

@@ -1,4 +1,4 @@
-"""Rules on `sagemaker`: whatever CreateTrainingJob would reject."""
+"""Rules on the `sagemaker` section, which catch what CreateTrainingJob would reject."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _SECTION = "sagemaker"
 
 
 def training_plan(profile: Profile) -> Iterator[Finding]:
+    """Checks that a training plan is given exactly when `purchase` needs one, and is in the cluster's region."""
     if (settings := profile.sagemaker) is None:
         return
     arn, where = settings.training_plan_arn, (_SECTION, "training_plan_arn")
@@ -44,6 +45,7 @@ def training_runtime(profile: Profile) -> Iterator[Finding]:
 
 
 def training_image(profile: Profile) -> Iterator[Finding]:
+    """Checks that the job's image is in the ECR of the cluster's region."""
     if (settings := profile.sagemaker) is None:
         return
     where, region = (_SECTION, "image"), profile.region
@@ -54,6 +56,7 @@ def training_image(profile: Profile) -> Iterator[Finding]:
 
 
 def cap_counts_training(profile: Profile) -> Iterator[Finding]:
+    """Checks that the monthly cap has a price for SageMaker's instances."""
     if (settings := profile.sagemaker) is None or profile.teardown.cap_usd is None:
         return
     where, fix = ("teardown", "monthly_cap_usd"), "Set sagemaker.usd_per_node_hour."

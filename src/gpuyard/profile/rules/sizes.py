@@ -10,16 +10,19 @@ from gpuyard.util.wording import count
 
 MAX_TEMPLATE_BYTES = 1_000_000
 MAX_RESOURCES = 500
-# More than the base stack has with any network.
+# The base stack has fewer other resources than this, whatever its network.
 _OTHER_BASE_RESOURCES = 50
 # A pool's role and group have the tags, and its launch template has them for instances, volumes and interfaces.
 _TAG_COPIES_PER_POOL = 5
-# The JSON around one tag's key and value, where it is indented least.
+# This is the size of the JSON around one tag's key and value, where it is indented least.
 _TAG_OVERHEAD_BYTES = 55
 
 
 def least_compute_template_bytes(profile: Profile) -> int:
-    """A lower bound, so that no profile which fits is refused. Synthesis measures the templates themselves."""
+    """Returns a lower bound on the compute template's size, so that no profile which fits is refused.
+
+    Synthesis measures the actual templates.
+    """
     tags = sum(len(f"{key}{value}".encode()) + _TAG_OVERHEAD_BYTES for key, value in profile.tags.items())
     return tags * _TAG_COPIES_PER_POOL * len(profile.compute)
 
@@ -34,7 +37,10 @@ def template_size(profile: Profile) -> Iterator[Finding]:
 
 
 def stack_resources(profile: Profile) -> Iterator[Finding]:
-    """Each address is a resource of the base stack. Near the limit, synthesis counts them all and has the last word."""
+    """Checks the number of alert addresses, each of which is a resource of the base stack.
+
+    Near the limit this only warns, because synthesis counts the resources exactly.
+    """
     if (addresses := len(profile.alerts.email)) > MAX_RESOURCES - _OTHER_BASE_RESOURCES:
         problem = f"{addresses} addresses are as many resources, and a stack takes {MAX_RESOURCES} with all its others"
         fix = "Name a mailing list instead."
@@ -42,7 +48,10 @@ def stack_resources(profile: Profile) -> Iterator[Finding]:
 
 
 def policy_characters(profile: Profile) -> Iterator[Finding]:
-    """A warning, because it is not known whether CloudFormation escapes such characters on the way to IAM."""
+    """Warns of folder names with characters that IAM does not allow in a policy.
+
+    This is not an error, because it is not known whether CloudFormation escapes such characters for IAM.
+    """
     folders: dict[KeyPath, str] = {("storage", "checkpoints", "prefix"): profile.checkpoint_prefix}
     folders |= {("storage", "datasets", name): dataset.uri for name, dataset in profile.storage.datasets.items()}
     for path, folder in folders.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuyard.hardware import lustre as fsx
+from gpuyard.profile.aws_values import folders_overlap
 from gpuyard.profile.findings import Finding
 from gpuyard.profile.model import Profile
 from gpuyard.runtime.contract import dataset_variable
@@ -12,7 +13,7 @@ from gpuyard.util.names import EXPORTED_FOLDERS
 
 _LUSTRE = ("storage", "lustre")
 _DATASETS = ("storage", "datasets")
-# From the FSx for Lustre guide's table of deployment types by region.
+# These lists are from the FSx for Lustre guide's table of deployment types by region.
 _NO_PERSISTENT_2 = ("me-south-1", "me-central-1")
 _LOW_TIERS_ONLY = ("il-central-1", "mx-central-1")
 _NO_SCRATCH_2 = (
@@ -25,14 +26,11 @@ _NO_SCRATCH_2 = (
 )
 
 
-def overlap(uri: str, other: str) -> bool:
-    return f"{uri}/".startswith(f"{other}/") or f"{other}/".startswith(f"{uri}/")
-
-
 def lustre_size(profile: Profile) -> Iterator[Finding]:
+    """Checks that FSx offers this combination of type, capacity, throughput and EFA."""
     if lustre := profile.storage.lustre:
-        for objection in fsx.objections(lustre.type, lustre.capacity_gib, lustre.throughput_per_tib, lustre.efa):
-            yield Finding((*_LUSTRE, objection.argument), objection.problem, objection.fix)
+        for error in fsx.objections(lustre.type, lustre.capacity_gib, lustre.throughput_per_tib, lustre.efa):
+            yield Finding((*_LUSTRE, error.argument), error.problem, error.fix)
 
 
 def lustre_in_region(profile: Profile) -> Iterator[Finding]:
@@ -48,6 +46,7 @@ def lustre_in_region(profile: Profile) -> Iterator[Finding]:
 
 
 def lustre_efa_clients(profile: Profile) -> Iterator[Finding]:
+    """Checks that some pool can reach Lustre over EFA, and that the pools stay within FSx's connection limit."""
     if not (profile.storage.lustre and profile.storage.lustre.efa):
         return
     pools = [pool for pool in profile.compute if pool.uses_efa and pool.hardware.lustre_over_efa]
@@ -61,6 +60,7 @@ def lustre_efa_clients(profile: Profile) -> Iterator[Finding]:
 
 
 def own_bucket(profile: Profile) -> Iterator[Finding]:
+    """Rejects `keep_deleted_days` with an existing bucket, where it would have no effect."""
     checkpoints = profile.storage.checkpoints
     if checkpoints.bucket and "keep_deleted_days" in checkpoints.model_fields_set:
         problem = f"{checkpoints.keep_deleted_days} has no effect, since gpuyard does not configure your bucket"
@@ -69,14 +69,16 @@ def own_bucket(profile: Profile) -> Iterator[Finding]:
 
 
 def dataset_names(profile: Profile) -> Iterator[Finding]:
+    """Checks that no two datasets map to the same environment variable."""
     seen: dict[str, str] = {}
     for name in profile.storage.datasets:
         variable = dataset_variable(name)
-        if (twin := seen.setdefault(variable, name)) != name:
-            yield Finding((*_DATASETS, name), f"{name} and {twin} would both be {variable}", "Rename one of them.")
+        if (earlier := seen.setdefault(variable, name)) != name:
+            yield Finding((*_DATASETS, name), f"{name} and {earlier} would both be {variable}", "Rename one of them.")
 
 
 def dataset_links(profile: Profile) -> Iterator[Finding]:
+    """Checks the number of datasets, and that FSx can create a data repository association for each."""
     datasets = profile.storage.datasets
     if len(datasets) > fsx.MAX_DATASETS:
         problem = f"there are {len(datasets)} datasets, and a cluster takes {fsx.MAX_DATASETS}"
@@ -86,12 +88,12 @@ def dataset_links(profile: Profile) -> Iterator[Finding]:
             yield Finding((*_DATASETS, name, "auto_import"), "this has no effect without Lustre", "Remove it.")
         return
     bucket = profile.storage.checkpoints.bucket
-    linked = [f"s3://{bucket}/{profile.checkpoint_prefix}/{folder}" for folder in EXPORTED_FOLDERS if bucket]
+    associated = [f"s3://{bucket}/{profile.checkpoint_prefix}/{folder}" for folder in EXPORTED_FOLDERS if bucket]
     for name, dataset in datasets.items():
-        if other := next((uri for uri in linked if overlap(uri, dataset.uri)), None):
+        if other := next((uri for uri in associated if folders_overlap(uri, dataset.uri)), None):
             problem = f"{dataset.uri} overlaps {other}, and FSx links each S3 folder only once"
             yield Finding((*_DATASETS, name), problem, "Use folders of which neither contains the other.")
-        linked.append(dataset.uri)
+        associated.append(dataset.uri)
 
 
 RULES = (lustre_size, lustre_in_region, lustre_efa_clients, own_bucket, dataset_names, dataset_links)

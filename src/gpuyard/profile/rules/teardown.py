@@ -25,16 +25,20 @@ def keep_warm(profile: Profile) -> Iterator[Finding]:
 
 
 def limits_of_pools(profile: Profile) -> Iterator[Finding]:
+    """Rejects the limits that apply only to pools in a profile that has only SageMaker."""
     if profile.compute or profile.sagemaker is None:
         return
     keys = ["idle_after", "keep_warm", "start_timeout", "unknown_after", "max_uptime", "checkpoint_grace"]
-    for key in keys + ["release_after"] * (profile.storage.lustre is None):
+    if profile.storage.lustre is None:
+        keys.append("release_after")
+    for key in keys:
         if key in profile.teardown.model_fields_set:
             fix = "Remove it. SageMaker's own limits are sagemaker.max_runtime and sagemaker.max_wait."
             yield Finding(("teardown", key), "this has no effect without `compute`", fix)
 
 
 def cap_needs_prices(profile: Profile) -> Iterator[Finding]:
+    """Checks that the monthly cap has a price for every pool and for Lustre."""
     if profile.teardown.cap_usd is None:
         return
     unpriced = {cost.pool: cost for cost in node_costs(profile) if cost.each is None}
@@ -49,9 +53,10 @@ def cap_needs_prices(profile: Profile) -> Iterator[Finding]:
 
 
 def budget_in_region(profile: Profile) -> Iterator[Finding]:
+    """Warns that the cap gets no AWS Budget in a region where CloudFormation cannot create one."""
     if profile.teardown.cap_usd is not None and profile.teardown.budget and profile.region not in BUDGET_REGIONS:
-        problem = f"the cap holds, but has no AWS Budget beside it, which CloudFormation lacks in {profile.region}"
-        yield Finding(_CAP, problem, "For a second opinion, make one on the tag gpuyard:cluster.", level="warning")
+        problem = f"the cap works, but gets no AWS Budget, which CloudFormation cannot create in {profile.region}"
+        yield Finding(_CAP, problem, "Create one manually on the tag gpuyard:cluster.", level="warning")
 
 
 def budget_needs_cap(profile: Profile) -> Iterator[Finding]:
@@ -61,8 +66,13 @@ def budget_needs_cap(profile: Profile) -> Iterator[Finding]:
 
 
 def unknown_needs_idle(profile: Profile) -> Iterator[Finding]:
+    """Rejects `unknown_after` beside `idle_after: never`, where it would have no effect."""
     teardown = profile.teardown
-    if "unknown_after" in teardown.model_fields_set and teardown.idle_after == NEVER != teardown.unknown_after:
+    if (
+        "unknown_after" in teardown.model_fields_set
+        and teardown.idle_after == NEVER
+        and teardown.unknown_after != NEVER
+    ):
         problem = "this has no effect with idle_after: never"
         yield Finding(("teardown", "unknown_after"), problem, "Remove one of the two.")
 

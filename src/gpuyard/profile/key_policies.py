@@ -1,0 +1,91 @@
+"""The update policies that are particular to one key of the profile. `model` attaches each to its field."""
+
+from __future__ import annotations
+
+from gpuyard.profile.aws_values import folders_overlap
+from gpuyard.profile.update_policy import Blocker, Edit, Effect, Restriction, UpdatePolicy, describe_change, fixed_while
+
+
+def _network_removed(edit: Edit) -> str | None:
+    if edit.old.profile.has_network and not edit.new.profile.has_network:
+        return "is removed under a SageMaker job"
+    return None
+
+
+def _sagemaker_removed(edit: Edit) -> str | None:
+    return "is removed under a SageMaker job" if edit.new.value is None else None
+
+
+def _pool_removed(edit: Edit) -> str | None:
+    return "is removed or renamed, which would terminate its running nodes" if edit.new.value is None else None
+
+
+def _lustre_removed(edit: Edit) -> str | None:
+    return "is removed, which would leave the file system behind and billing" if edit.new.value is None else None
+
+
+def _lustre_added(edit: Edit) -> str | None:
+    # A pool that is being removed is refused for that reason alone.
+    pool_stays = any(pool.name == edit.pool for pool in edit.new.profile.compute)
+    if edit.new.value and not edit.old.value and pool_stays:
+        return f"is added, and the running nodes of {edit.pool} would not mount it"
+    return None
+
+
+def _capacity_shrinks(edit: Edit) -> str | None:
+    old, new = edit.old.value, edit.new.value
+    return f"falls from {old} to {new}, but FSx only grows" if new < old else None
+
+
+def _dataset_moved(edit: Edit) -> str | None:
+    # If Lustre itself is being removed, that is the only refusal that the user needs.
+    if edit.new.profile.storage.lustre and edit.old.value != edit.new.value:
+        return describe_change(edit.old.value, edit.new.value)
+    return None
+
+
+def _dataset_overlaps(edit: Edit) -> str | None:
+    """Refuses an added or renamed dataset whose folder overlaps that of a deployed one, even one that is leaving.
+
+    CloudFormation creates the new data repository association before it deletes the old one.
+    """
+    old, new = edit.old.value, edit.new.value
+    # `DATASET_URI` refuses a changed URI, and `LUSTRE` the removal of the file system.
+    if new is None or (old and old.uri != new.uri) or edit.new.profile.storage.lustre is None:
+        return None
+    for name, deployed in edit.old.section.datasets.items():
+        if deployed is not old and folders_overlap(deployed.uri, new.uri):
+            return f"overlaps the deployed dataset {name}, and FSx links a folder only once"
+    return None
+
+
+TAGS = UpdatePolicy(Effect.DEPLOY_AND_NEW_NODES)
+NETWORK = UpdatePolicy(Effect.BY_KEY, Restriction(Blocker.SAGEMAKER_JOB, _network_removed, "to remove it", rank=2))
+SAGEMAKER = UpdatePolicy(Effect.BY_KEY, Restriction(Blocker.SAGEMAKER_JOB, _sagemaker_removed, "to remove it", rank=1))
+
+POOLS = UpdatePolicy(Effect.BY_KEY, Restriction(Blocker.RUNNING_POOL, _pool_removed, "to remove or rename a pool"))
+# Pools are matched by name, so a rename is a removal, which `POOLS` refuses.
+POOL_NAME = UpdatePolicy(Effect.OTHER_POOL)
+POOL_NODES = UpdatePolicy(Effect.UP)
+POOL_START = UpdatePolicy(Effect.FIRST_START)
+# This is `PARK_FIRST`, listed after the keys that say how the nodes are bought.
+POOL_HARDWARE = fixed_while(Blocker.RUNNING_POOL, rank=1)
+POOL_EFA = fixed_while(Blocker.RUNNING_POOL, effective=lambda side: side.section.uses_efa, rank=1)
+
+LUSTRE = UpdatePolicy(
+    Effect.BY_KEY,
+    Restriction(Blocker.RUNNING_POOL, _lustre_added, "to add it", rank=-1),
+    Restriction(Blocker.LUSTRE, _lustre_removed, "to remove it"),
+)
+LUSTRE_CAPACITY = UpdatePolicy(Effect.DEPLOY, Restriction(Blocker.LUSTRE, _capacity_shrinks, "to shrink it", rank=1))
+LUSTRE_THROUGHPUT = fixed_while(Blocker.LUSTRE, effective=lambda side: side.section.tier)
+
+CHECKPOINT_PREFIX = fixed_while(
+    Blocker.COMPUTE_OR_LUSTRE, Blocker.SAGEMAKER_JOB, effective=lambda side: side.profile.checkpoint_prefix
+)
+
+DATASETS = UpdatePolicy(
+    Effect.DEPLOY,
+    Restriction(Blocker.LUSTRE, _dataset_overlaps, "to rename one, or add one that overlaps a deployed one", rank=1),
+)
+DATASET_URI = UpdatePolicy(Effect.DEPLOY, Restriction(Blocker.LUSTRE, _dataset_moved, rank=1, names_section=True))

@@ -1,0 +1,168 @@
+"""Every key declares an update policy, and `refusals` does what each declaration says."""
+
+import random
+from typing import Annotated
+
+import pytest
+
+from gpuyard.profile import Pool, Profile
+from gpuyard.profile.section import Section
+from gpuyard.profile.unsafe_edits import Refusal, refusals
+from gpuyard.profile.update_policy import ANY_TIME, PARK_FIRST, Blocker, update_policy
+from tests.support.profiles import OWN_NETWORK, RESERVATION, make_profile, pool, profile_data
+
+CANCEL = "gpuyard cancel demo job"
+COMMANDS = {
+    Blocker.COMPUTE_OR_LUSTRE: "gpuyard release demo",
+    Blocker.LUSTRE: "gpuyard release demo",
+    Blocker.RUNNING_POOL: "gpuyard park demo --pool main",
+    Blocker.SAGEMAKER_JOB: CANCEL,
+}
+# This profile has every section, so that every key can be edited.
+EVERY_SECTION = {
+    "sagemaker": {"instance_type": "ml.p5.48xlarge", "nodes": 1},
+    "storage__lustre": {"capacity_gib": 2400},
+    "storage__datasets__c4": {"uri": "s3://corp-data/c4"},
+    "teardown__keep_warm": {"from": "08:00", "to": "18:00", "timezone": "UTC"},
+}
+# A key that declares a restriction needs a row here: the edits to the deployed profile and to the new one.
+# A key without a row is given an arbitrary new value, which must not be refused.
+REFUSED_EDITS = {
+    "network": [({"compute": None, "storage": None}, {"compute": None, "storage": None, "network": None})],
+    "network.zone": [({}, {"network__zone": "use1-az2"})],
+    "network.cidr": [({}, {"network__cidr": "10.1.0.0/16"})],
+    "network.egress": [({}, {"network__egress": "endpoints"})],
+    "network.vpc_id": [({}, {"network__vpc_id": OWN_NETWORK["vpc_id"]})],
+    "network.subnet_id": [({}, {"network__subnet_id": OWN_NETWORK["subnet_id"]})],
+    "compute": [({}, {"compute__name": "renamed"})],
+    "compute.instance_type": [({}, {"compute__instance_type": "p5en.48xlarge"})],
+    "compute.purchase": [({}, {"compute__purchase": "spot"})],
+    "compute.on_demand_nodes": [({}, {"compute__on_demand_nodes": 1})],
+    "compute.reservation_id": [({}, {"compute__reservation_id": RESERVATION})],
+    "compute.placement_group": [({}, {"compute__placement_group": "ours"})],
+    "compute.efa": [({}, {"compute__efa": False})],
+    "sagemaker": [({}, {"sagemaker": None})],
+    "storage.lustre": [({"storage__lustre": None}, {}), ({}, {"storage__lustre": None})],
+    "storage.lustre.capacity_gib": [({}, {"storage__lustre__capacity_gib": 1200})],
+    "storage.lustre.type": [({}, {"storage__lustre__type": "scratch"})],
+    "storage.lustre.throughput_per_tib": [({}, {"storage__lustre__throughput_per_tib": 500})],
+    "storage.lustre.efa": [({}, {"storage__lustre__efa": True})],
+    "storage.checkpoints.bucket": [({}, {"storage__checkpoints__bucket": "other"})],
+    "storage.checkpoints.prefix": [({}, {"storage__checkpoints__prefix": "other"})],
+    "storage.datasets": [({}, {"storage__datasets": {"c4-en": "s3://corp-data/c4/en"}})],
+    "storage.datasets.uri": [({}, {"storage__datasets__c4__uri": "s3://corp-data/c5"})],
+}
+
+
+def fields(section=Profile, path=()):
+    for name in section.model_fields:
+        yield ".".join((*path, name)), section, name
+        if inner := section.section_under(name):
+            yield from fields(inner, (*path, name))
+
+
+FIELDS = {path: (section, name) for path, section, name in fields()}
+
+
+def edited(edits):
+    """Builds a profile without running the rules, so that one key can change alone."""
+    kept = {key: value for key, value in EVERY_SECTION.items() if key not in edits}
+    return Profile.model_validate(profile_data(**kept, **edits))
+
+
+def refused(old, new, blockers):
+    """Returns the refusals on a cluster that has these blockers."""
+    stacks = ["base"]
+    if old.compute and blockers & {Blocker.COMPUTE_OR_LUSTRE, Blocker.RUNNING_POOL}:
+        stacks.append("compute")
+    if old.storage.lustre and Blocker.LUSTRE in blockers:
+        stacks.append("lustre")
+    running = ["main"] if Blocker.RUNNING_POOL in blockers else []
+    return refusals(new, dict.fromkeys(stacks, old), running, CANCEL if Blocker.SAGEMAKER_JOB in blockers else None)
+
+
+def with_value(holder, path, value):
+    """Returns a copy of a profile in which the key at `path` has this value, without validating it."""
+    if not path:
+        return value
+    if isinstance(holder, list):
+        return [with_value(item, path, value) for item in holder]
+    if isinstance(holder, dict):
+        return {name: with_value(item, path, value) for name, item in holder.items()}
+    return holder.model_copy(update={path[0]: with_value(getattr(holder, path[0]), path[1:], value)})
+
+
+def test_every_field_declares_an_update_policy():
+    policies = {path: update_policy(*field) for path, field in FIELDS.items()}
+    assert {path for path, policy in policies.items() if policy.restrictions} == set(REFUSED_EDITS)
+
+
+def test_a_field_needs_exactly_one_declaration():
+    class Example(Section):
+        none: int = 0
+        two: Annotated[int, ANY_TIME, PARK_FIRST] = 0
+
+    for name, number in (("none", 0), ("two", 2)):
+        with pytest.raises(TypeError, match=f"Example.{name} declares {number} update policies"):
+            update_policy(Example, name)
+
+
+@pytest.mark.parametrize("path", REFUSED_EDITS)
+def test_an_edit_is_refused_by_the_declared_blockers_and_by_no_others(path):
+    declared = {restriction.blocker for restriction in update_policy(*FIELDS[path]).restrictions}
+    commands = set()
+    for before, after in REFUSED_EDITS[path]:
+        old, new = edited(before), edited(after)
+        commands |= {refusal.first for refusal in refused(old, new, set(Blocker))}
+        assert refused(old, new, set()) == []
+        assert refused(old, old, set(Blocker)) == []
+    assert commands == {COMMANDS[blocker] for blocker in declared}
+    for blocker in declared:
+        alone = [refused(edited(before), edited(after), {blocker}) for before, after in REFUSED_EDITS[path]]
+        assert COMMANDS[blocker] in {refusal.first for found in alone for refusal in found}
+
+
+def test_keys_without_restrictions_can_change_in_any_combination():
+    values = [path for path, (section, name) in FIELDS.items() if not section.section_under(name)]
+    # Another name is another cluster or another pool, and so is not an edit of the deployed one.
+    free = [path for path in values if path not in REFUSED_EDITS and path not in ("name", "compute.name")]
+    chance, old = random.Random(10), edited({})
+    for paths in (free, *(chance.sample(free, 5) for _ in range(50))):
+        new = old
+        for path in paths:
+            new = with_value(new, path.split("."), chance.random())
+        assert new != old
+        assert refused(old, new, set(Blocker)) == [], paths
+
+
+def test_a_new_key_needs_nothing_but_its_declaration():
+    class PoolWithTenancy(Pool):
+        tenancy: Annotated[str, PARK_FIRST] = "default"
+
+    old, new = (
+        make_profile().model_copy(update={"compute": [PoolWithTenancy(**pool("main"), tenancy=tenancy)]})
+        for tenancy in ("default", "dedicated")
+    )
+    change = "changes from default to dedicated under running nodes"
+    assert refused(old, new, {Blocker.RUNNING_POOL}) == [
+        Refusal("compute.main.tenancy", change, "gpuyard park demo --pool main")
+    ]
+
+
+def test_refusals_are_listed_by_blocker_then_by_rank_then_by_key():
+    edits = {
+        "network__zone": "use1-az2",
+        "compute__instance_type": "p5en.48xlarge",
+        "compute__purchase": "spot",
+        "storage__lustre": {"capacity_gib": 1200, "throughput_per_tib": 500},
+        "sagemaker": None,
+    }
+    assert [f"{each.field} {each.change}" for each in refused(edited({}), edited(edits), set(Blocker))] == [
+        "network.zone changes from use1-az6 to use1-az2",
+        "storage.lustre.throughput_per_tib changes from 250 to 500, which replaces the file system",
+        "storage.lustre.capacity_gib falls from 2400 to 1200, but FSx only grows",
+        "compute.main.purchase changes from on-demand to spot under running nodes",
+        "compute.main.instance_type changes from p5.48xlarge to p5en.48xlarge under running nodes",
+        "network.zone changes from use1-az6 to use1-az2 under a SageMaker job",
+        "sagemaker is removed under a SageMaker job",
+    ]
