@@ -1,1 +1,1 @@
-"""Prices, and what a profile costs."""
+"""Cost estimates: a profile's bill, the comparison of purchase options, sizing advice and live prices."""

@@ -1,4 +1,4 @@
-"""Which nodes a dense transformer fits on, how long it trains there and what that costs. FORMULAS says how."""
+"""Estimates which nodes a dense transformer fits on, and the time and cost of training it. See `FORMULAS`."""
 
 from __future__ import annotations
 
@@ -28,12 +28,14 @@ _SEQUENCE, _TOKENS_PER_STEP = 4096, 8192
 _GIB = 1024**3
 _USABLE = 0.9
 _WIDTH_PER_LAYER = 128
-# Beyond this many, sharding alone makes the batch too large and the gathers too slow.
+# With more GPUs than this, sharding alone makes the batch too large and the all-gathers too slow.
 _MOST_GPUS_WITHOUT_TENSOR_PARALLELISM = 512
 
 
 @dataclass(frozen=True)
 class Task:
+    """A training run to find nodes for. `mfu` is the fraction of the GPUs' peak speed that the run achieves."""
+
     parameters: float
     tokens: float
     method: Method
@@ -44,27 +46,30 @@ class Task:
 
 @dataclass(frozen=True)
 class Choice:
+    """One way to run a task: the nodes, the parallelism, and the estimated time and cost."""
+
     instance_type: str
     gpu: str
     nodes: int
     gpus: int
-    # The fewest on which it fits in memory.
+    # The fewest nodes on which the model fits in memory.
     fewest_nodes: int
     memory_gib_per_gpu: float
     hours: float
     meets_deadline: bool
     parallelism: str
     purchase: str
-    # None where the price is unknown.
+    # The cost is None if the price is unknown.
     usd: float | None
     as_of: str | None
 
 
 def gpu_hours(task: Task, hardware: InstanceType, *, across_nodes: bool) -> float:
+    """Returns the GPU-hours that a task takes. With `across_nodes`, the network can limit the speed."""
     mfu = task.mfu or (0.4 if hardware.family.startswith("p") else 0.25)
     flops = GPUS[hardware.gpu].teraflops * 1e12 * mfu
     if across_nodes:
-        # The bytes and the FLOP of a step both grow with the parameters, which so cancel out.
+        # A step's bytes and its FLOP are both proportional to the parameter count, so that count cancels out.
         flops = min(flops, _TOKENS_PER_STEP * (efa_gbps(hardware) or 0) * 1e9 / 8)
     return _FLOP_PER_PARAMETER[task.method] * task.parameters * task.tokens / flops / 3600
 
@@ -82,19 +87,23 @@ def _fits(task: Task, hardware: InstanceType, shards: int, tensor: int = 1) -> b
 
 
 def _layout(task: Task, hardware: InstanceType, nodes: int) -> tuple[str, float]:
-    """The simplest that fits, with what it puts on each GPU."""
+    """Returns the simplest parallelism that fits in memory, and the bytes that it needs on each GPU."""
     per_node, gpus = hardware.gpus, nodes * hardware.gpus
     if _fits(task, hardware, 1):
         return "one GPU" if gpus == 1 else f"DDP x {gpus}", _bytes_per_gpu(task, 1, 1)
     if _fits(task, hardware, per_node):
-        return f"FSDP {per_node}" + f" x {nodes} replicas" * (nodes > 1), _bytes_per_gpu(task, per_node, 1)
+        name = f"FSDP {per_node} x {nodes} replicas" if nodes > 1 else f"FSDP {per_node}"
+        return name, _bytes_per_gpu(task, per_node, 1)
     if _fits(task, hardware, gpus) and not (hardware.has_nvswitch and gpus > _MOST_GPUS_WITHOUT_TENSOR_PARALLELISM):
         return f"FSDP {gpus}", _bytes_per_gpu(task, gpus, 1)
-    return f"TP {per_node}" + f" x FSDP {nodes}" * (nodes > 1), _bytes_per_gpu(task, gpus, per_node)
+    name = f"TP {per_node} x FSDP {nodes}" if nodes > 1 else f"TP {per_node}"
+    return name, _bytes_per_gpu(task, gpus, per_node)
 
 
 def _choice(task: Task, hardware: InstanceType) -> Choice | None:
-    most, tensor = MAX_NODES if efa_gbps(hardware) else 1, hardware.gpus if hardware.has_nvswitch else 1
+    """Sizes a task for one instance type. Returns None if the model fits on no number of its nodes."""
+    most = MAX_NODES if efa_gbps(hardware) else 1
+    tensor = hardware.gpus if hardware.has_nvswitch else 1
     if not _fits(task, hardware, most * hardware.gpus, tensor):
         return None
     fewest = next(nodes for nodes in range(1, most + 1) if _fits(task, hardware, nodes * hardware.gpus, tensor))
@@ -108,23 +117,26 @@ def _choice(task: Task, hardware: InstanceType) -> Choice | None:
     paid_hours = hours if on_demand else 24 * block_days(hours)
     parallelism, memory = _layout(task, hardware, nodes)
     return Choice(
-        hardware.name,
-        hardware.gpu,
-        nodes,
-        nodes * hardware.gpus,
-        fewest,
-        round(memory / _GIB, 1),
-        hours,
-        hours <= task.deadline_hours,
-        parallelism,
-        "capacity-block" if each and not on_demand else "on-demand",
-        round(each.usd * nodes * paid_hours, 2) if each else None,
-        each.as_of if each else None,
+        instance_type=hardware.name,
+        gpu=hardware.gpu,
+        nodes=nodes,
+        gpus=nodes * hardware.gpus,
+        fewest_nodes=fewest,
+        memory_gib_per_gpu=round(memory / _GIB, 1),
+        hours=hours,
+        meets_deadline=hours <= task.deadline_hours,
+        parallelism=parallelism,
+        purchase="capacity-block" if each and not on_demand else "on-demand",
+        usd=round(each.usd * nodes * paid_hours, 2) if each else None,
+        as_of=each.as_of if each else None,
     )
 
 
 def advise(task: Task) -> list[Choice]:
-    """The best size of each family in the region: those that are in time by their cost, then the others by time."""
+    """Returns the best size of each instance family in the region.
+
+    The choices that meet the deadline come first, ordered by cost. The others follow, ordered by time.
+    """
 
     def rank(choice: Choice) -> tuple[float, ...]:
         return (0, choice.usd or math.inf, choice.nodes) if choice.meets_deadline else (1, choice.hours)

@@ -1,4 +1,4 @@
-"""A profile's itemised bill. `cost` prints it, `deploy` shows it, and the cap counts by it."""
+"""A profile's itemised bill. `cost` prints it, `deploy` shows it, and the monthly cap uses its rates."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ Category = Literal["nodes", "disks", "lustre", "s3", "network", "transfer", "mon
 
 _ALWAYS: tuple[State, ...] = ("running", "parked", "released", "sagemaker")
 _UNTIL_RELEASED: tuple[State, ...] = ("running", "parked", "sagemaker")
-_AT_WORK: tuple[State, ...] = ("running", "sagemaker")
+_WHILE_RUNNING: tuple[State, ...] = ("running", "sagemaker")
 _ALARMS = 2
+# The teardown Lambda runs once a minute, for about this long.
 _PASS_SECONDS = 1
-# An hour's requests to the state table, in units: those of the passes, and those of a node that runs a job.
+# These are an hour's request units on the state table, for the teardown Lambda and for one node that runs a job.
 _PASS_WRITES, _PASS_READS = 60 * 5, 60 * 5
 _NODE_WRITES, _NODE_READS = 3600 // HEARTBEAT_SECONDS + 900, 3600 // HEARTBEAT_SECONDS + 3600
 
-# Every type of resource that the stacks can hold is in one of these two.
+# Every type of resource that the stacks can hold is in either PRICED or FREE.
 PRICED: dict[str, Category] = {
     "AWS::AutoScaling::AutoScalingGroup": "nodes",
     "AWS::EC2::LaunchTemplate": "disks",
@@ -50,7 +51,7 @@ FREE = (
     *("AWS::Lambda::Permission", "AWS::Lambda::EventInvokeConfig"),
     *(f"Custom::Gpuyard{name}" for name in ("Pool", "LustreGuard", "TableProtection")),
     *("AWS::S3::BucketPolicy", "AWS::FSx::DataRepositoryAssociation"),
-    # A standard parameter, a schedule, a budget without actions, and fewer emails than SNS sends for nothing.
+    # A standard parameter, a schedule and a budget without actions are free, and the emails fit in SNS's free tier.
     *("AWS::SSM::Parameter", "AWS::Events::Rule", "AWS::Budgets::Budget"),
     *("AWS::SNS::Topic", "AWS::SNS::TopicPolicy", "AWS::SNS::Subscription"),
 )
@@ -58,21 +59,26 @@ FREE = (
 
 @dataclass(frozen=True)
 class Item:
+    """One line of the bill. It is charged in each of its `states`, and its `price` is None if that is unknown."""
+
     category: Category
     what: str
     quantity: float
-    # Of the price. What is priced by the month is counted at 730 hours to it, and the quantity is then a stock.
+    # The unit that the price is for, for display only.
     unit: str
     price: Price | None
     states: tuple[State, ...]
     pool: str | None = None
+    # Whether the quantity grows with the number of the pool's nodes.
     per_node: bool = False
+    # Whether the price is for holding the quantity for a month of 730 hours. Otherwise the quantity is an hour's use.
+    is_monthly: bool = False
 
     @property
     def hourly_usd(self) -> float | None:
         if self.price is None:
             return None if self.quantity else 0
-        return self.price.usd * self.quantity / (HOURS_A_MONTH if self.unit.endswith("month") else 1)
+        return self.price.usd * self.quantity / (HOURS_A_MONTH if self.is_monthly else 1)
 
     @property
     def is_lower_bound(self) -> bool:
@@ -81,6 +87,8 @@ class Item:
 
 @dataclass(frozen=True)
 class Bill:
+    """A cluster's items, and the states that the cluster can be in."""
+
     items: list[Item]
     states: tuple[State, ...]
 
@@ -88,18 +96,22 @@ class Bill:
         return sum(item.hourly_usd or 0 for item in self.items if state in item.states)
 
     def is_lower_bound(self, state: State) -> bool:
+        """Returns whether the real total may be higher, because a price is unknown or is itself a lower bound."""
         return any(item.is_lower_bound for item in self.items if state in item.states)
 
 
 def bill_of(profile: Profile, assumed: Assumptions | None = None, lookup: Lookup = price) -> Bill:
-    parts = _Parts(profile, assumed or Assumptions(), lookup)
-    items = [*parts.nodes(), *parts.storage(), *parts.network(), *parts.monitoring()]
-    # Beside pools, a SageMaker job is a state of its own: the pools parked, and the job running.
+    """Returns a profile's bill, by default with the bundled prices and the default assumptions."""
+    builder = _ItemBuilder(profile, assumed or Assumptions(), lookup)
+    items = [*builder.nodes(), *builder.storage(), *builder.network(), *builder.monitoring()]
+    # If the cluster also has pools, `sagemaker` is a separate state: the pools are parked while a job runs there.
     return Bill(items, _ALWAYS if profile.compute and profile.sagemaker else _ALWAYS[:3])
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _ItemBuilder:
+    """Produces a bill's items, with one method for each group of categories."""
+
     profile: Profile
     assumed: Assumptions
     lookup: Lookup
@@ -111,58 +123,79 @@ class _Parts:
         for cost in node_costs(self.profile, self.lookup):
             how = "spot, at a typical price" if cost.is_typical_spot else cost.purchase
             what = f"{cost.pool}: {cost.nodes} x {cost.instance_type}, {how}"
-            # What is paid in advance is paid whether or not it runs.
+            # Prepaid nodes cost the same whether or not they run.
             states = _ALWAYS if cost.purchase in PREPAID else _ALWAYS[:1]
-            yield Item("nodes", what, cost.nodes, "instance-hour", cost.each, states, cost.pool)
+            yield Item(
+                "nodes", what, quantity=cost.nodes, unit="instance-hour", price=cost.each, states=states, pool=cost.pool
+            )
         if training := self.profile.sagemaker:
             each = sagemaker_price(training, self.profile.region, self.lookup)
-            how = {"spot": "spot, before its saving"}.get(training.purchase, training.purchase)
-            states = _ALWAYS if training.prepaid else ("sagemaker",) if self.profile.compute else _AT_WORK
+            how = "spot, before its saving" if training.purchase == "spot" else training.purchase
+            states = _ALWAYS if training.prepaid else ("sagemaker",) if self.profile.compute else _WHILE_RUNNING
             yield Item(
                 "nodes",
                 f"SageMaker: {training.nodes} x {training.instance_type}, {how}",
-                training.nodes,
-                "instance-hour",
-                each,
-                states,
+                quantity=training.nodes,
+                unit="instance-hour",
+                price=each,
+                states=states,
             )
 
     def storage(self) -> Iterator[Item]:
         for pool in self.profile.compute:
-            what, size = (
+            yield Item(
+                "disks",
                 f"{pool.name}: {pool.nodes} x {pool.root_volume_gib} GiB gp3",
-                pool.nodes * pool.root_volume_gib,
+                quantity=pool.nodes * pool.root_volume_gib,
+                unit="GB-month",
+                price=self._price("ebs", "gp3"),
+                states=("running",),
+                pool=pool.name,
+                per_node=True,
+                is_monthly=True,
             )
-            yield Item("disks", what, size, "GB-month", self._price("ebs", "gp3"), ("running",), pool.name, True)
         if lustre := self.profile.storage.lustre:
             each = self._price("fsx_lustre", lustre_item(DEPLOYMENT_TYPES[lustre.type], lustre.tier))
-            what = f"{lustre.capacity_gib:,} GiB {lustre.type}" + (
-                f", {lustre.tier} MB/s per TiB" if lustre.tier else ""
+            what = f"{lustre.capacity_gib:,} GiB {lustre.type}"
+            if lustre.tier:
+                what += f", {lustre.tier} MB/s per TiB"
+            yield Item(
+                "lustre",
+                what,
+                quantity=lustre.capacity_gib,
+                unit="GB-month",
+                price=each,
+                states=_UNTIL_RELEASED,
+                is_monthly=True,
             )
-            yield Item("lustre", what, lustre.capacity_gib, "GB-month", each, _UNTIL_RELEASED)
         yield Item(
             "s3",
             f"{self.assumed.s3_gb:,.10g} GB kept",
-            self.assumed.s3_gb,
-            "GB-month",
-            self._price("s3", "standard"),
-            _ALWAYS,
+            quantity=self.assumed.s3_gb,
+            unit="GB-month",
+            price=self._price("s3", "standard"),
+            states=_ALWAYS,
+            is_monthly=True,
         )
 
     def _by_the_day(self, category: Category, what: str, gb_per_day: float, each: Price | None) -> Item:
-        return Item(category, f"{what}, {gb_per_day:,.10g} GB a day", gb_per_day / 24, "GB", each, _AT_WORK)
+        what = f"{what}, {gb_per_day:,.10g} GB a day"
+        return Item(category, what, quantity=gb_per_day / 24, unit="GB", price=each, states=_WHILE_RUNNING)
+
+    def _always_by_the_hour(self, category: Category, what: str, each: Price | None, quantity: int = 1) -> Item:
+        return Item(category, what, quantity=quantity, unit="hour", price=each, states=_ALWAYS)
 
     def network(self) -> Iterator[Item]:
         network, assumed = self.profile.network, self.assumed
         if self.profile.has_network and network.vpc_id is None:
             item = "nat-gateway" if network.egress == "nat" else "interface-endpoint"
             if network.egress == "nat":
-                yield Item("network", "NAT gateway", 1, "hour", self._price("vpc", item), _ALWAYS)
-                yield Item("network", "its public address", 1, "hour", self._price("vpc", "public-ipv4"), _ALWAYS)
+                yield self._always_by_the_hour("network", "NAT gateway", self._price("vpc", item))
+                yield self._always_by_the_hour("network", "its public address", self._price("vpc", "public-ipv4"))
             else:
                 number = len(INTERFACE_ENDPOINTS)
-                yield Item(
-                    "network", f"{number} interface endpoints", number, "hour", self._price("vpc", item), _ALWAYS
+                yield self._always_by_the_hour(
+                    "network", f"{number} interface endpoints", self._price("vpc", item), quantity=number
                 )
             yield self._by_the_day("network", "processed", assumed.nat_gb_per_day, self._price("vpc", f"{item}-data"))
         out, across = (self._price("transfer", item) for item in ("internet-out-first-10TB", "other-region"))
@@ -172,47 +205,72 @@ class _Parts:
     def monitoring(self) -> Iterator[Item]:
         metric, pools = self._price("cloudwatch", "metric"), self.profile.compute
         for pool in pools:
-            own = Item(
+            metrics = Item(
                 "monitoring",
                 f"{pool.name}: its metrics",
-                len(GPU_METRICS),
-                "metric-month",
-                metric,
-                ("running",),
-                pool.name,
+                quantity=len(GPU_METRICS),
+                unit="metric-month",
+                price=metric,
+                states=("running",),
+                pool=pool.name,
+                is_monthly=True,
             )
-            yield own
+            yield metrics
             yield replace(
-                own, what=f"{pool.name}: its nodes' metrics", quantity=own.quantity * pool.nodes, per_node=True
+                metrics, what=f"{pool.name}: its nodes' metrics", quantity=metrics.quantity * pool.nodes, per_node=True
             )
-            each = self._table_hour(_NODE_WRITES, _NODE_READS)
             yield Item(
                 "monitoring",
                 f"{pool.name}: its nodes' heartbeats",
-                pool.nodes,
-                "node-hour",
-                each,
-                ("running",),
-                pool.name,
-                True,
+                quantity=pool.nodes,
+                unit="node-hour",
+                price=self._table_hour(_NODE_WRITES, _NODE_READS),
+                states=("running",),
+                pool=pool.name,
+                per_node=True,
             )
         if pools:
-            yield Item("monitoring", "dashboard", 1, "month", self._price("cloudwatch", "dashboard"), _UNTIL_RELEASED)
-        yield Item("monitoring", "alarms", _ALARMS, "alarm-month", self._price("cloudwatch", "alarm"), _ALWAYS)
+            yield Item(
+                "monitoring",
+                "dashboard",
+                quantity=1,
+                unit="month",
+                price=self._price("cloudwatch", "dashboard"),
+                states=_UNTIL_RELEASED,
+                is_monthly=True,
+            )
+        yield Item(
+            "monitoring",
+            "alarms",
+            quantity=_ALARMS,
+            unit="alarm-month",
+            price=self._price("cloudwatch", "alarm"),
+            states=_ALWAYS,
+            is_monthly=True,
+        )
         gb_seconds = 60 * _PASS_SECONDS * MEMORY_MIB / 1024
         yield Item(
-            "monitoring", "teardown function", gb_seconds, "GB-second", self._price("lambda", "duration"), _ALWAYS
+            "monitoring",
+            "teardown function",
+            quantity=gb_seconds,
+            unit="GB-second",
+            price=self._price("lambda", "duration"),
+            states=_ALWAYS,
         )
-        yield Item("monitoring", "state table", 1, "hour", self._table_hour(_PASS_WRITES, _PASS_READS), _ALWAYS)
+        yield self._always_by_the_hour("monitoring", "state table", self._table_hour(_PASS_WRITES, _PASS_READS))
         yield self._by_the_day("monitoring", "logs", self.assumed.log_gb_per_day, self._price("cloudwatch", "logs"))
 
     def _table_hour(self, writes: int, reads: int) -> Price | None:
+        """Returns the price of an hour's requests to the state table."""
         write, read = self._price("dynamodb", "write"), self._price("dynamodb", "read")
         return Price(write.usd * writes + read.usd * reads, write.as_of) if write and read else None
 
 
 def teardown_policy(profile: Profile) -> Policy:
-    """With the rates of all that a pass cannot price itself. Nodes, Lustre and SageMaker have theirs on record."""
+    """Returns the teardown Lambda's policy, with the hourly rates of everything that the Lambda cannot price itself.
+
+    Nodes, Lustre and SageMaker are left out, because their prices are in the state table.
+    """
     items = [item for item in bill_of(profile).items if item.category not in ("nodes", "lustre")]
 
     def total(chosen: Iterator[Item]) -> float:

@@ -1,4 +1,4 @@
-"""The same run on a pool's nodes, bought in each of the ways that there are. Storage and network are left out."""
+"""Compares what one run costs on a pool's nodes under each purchase option. Storage and network are left out."""
 
 from __future__ import annotations
 
@@ -20,24 +20,27 @@ if TYPE_CHECKING:
 _HOURS_A_YEAR = 12 * HOURS_A_MONTH
 _NODE_TO_GPU_POWER = 1.8
 _BLOCK_LOST_HOURS = 0.5
-# Beyond this many times its own length, a run on spot is as good as never finished.
-_HOPELESS = 100
+# A run on spot counts as never finishing if interruptions make it more than this many times as long.
+_MAX_SLOWDOWN = 100
 
 
 @dataclass(frozen=True)
 class Option:
+    """The cost of the run under one purchase option."""
+
+    # The name is part of the JSON report, and the HTML report chooses colours by it.
     name: str
-    # None where a price or an input is missing; the note then says which.
+    # The cost is None if a price or an input is missing, and the note then says which.
     usd: float | None
     note: str
     as_of: str | None = None
     is_lower_bound: bool = False
-    # From the lowest to the highest spot price that was seen.
+    # The run's cost at the lowest and at the highest spot price that was seen.
     range_usd: tuple[float, float] | None = None
-    # At a utilisation u, an hour of the calendar costs fixed + u * variable.
+    # At a utilisation u, each hour of elapsed time costs fixed + u * variable.
     fixed_hourly_usd: float = 0
     variable_hourly_usd: float = 0
-    # From this share of the time on it is cheaper than on demand. Above 1 it never is.
+    # The option is cheaper than on demand above this utilisation. A value above 1 means that it never is.
     break_even_utilisation: float | None = None
 
     def monthly_usd(self, utilisation: float) -> float:
@@ -46,17 +49,22 @@ class Option:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One run and its cost under every purchase option."""
+
     instance_type: str
     nodes: int
     hours: float
     options: list[Option]
-    # On spot: the best time between checkpoints, and how long the run then takes.
+    # These two are for spot: the best time between checkpoints, and how long the run then takes.
     checkpoint_interval_minutes: float | None
     spot_hours: float | None
 
 
 def best_interval(rate: float, checkpoint: float) -> float:
-    """For `rate` random interruptions an hour. It solves (1 - rate x) e^(rate (x + checkpoint)) = 1."""
+    """Returns the best number of hours between checkpoints, for `rate` random interruptions an hour.
+
+    A checkpoint takes `checkpoint` hours. The result x solves (1 - rate x) e^(rate (x + checkpoint)) = 1.
+    """
     low, high = 0.0, 1 / rate
     for _ in range(60):
         middle = (low + high) / 2
@@ -66,14 +74,16 @@ def best_interval(rate: float, checkpoint: float) -> float:
 
 
 def stretch(rate: float, interval: float, checkpoint: float, restart: float) -> float:
-    """Hours on the clock for each hour of training, by Daly's formula."""
-    if rate * (interval + checkpoint + restart) > _HOPELESS:
+    """Returns the elapsed hours for each hour of training, by Daly's formula. All times are in hours."""
+    if rate * (interval + checkpoint + restart) > _MAX_SLOWDOWN:
         return math.inf
     return math.exp(rate * restart) * math.expm1(rate * (interval + checkpoint)) / (rate * interval)
 
 
 @dataclass(frozen=True)
 class _Run:
+    """The run that is being compared, with a method that prices each purchase option."""
+
     hardware: InstanceType
     nodes: int
     region: str
@@ -91,26 +101,41 @@ class _Run:
         if each is None:
             return self._unknown(name)
         hourly = each.usd * self.nodes
-        return Option(name, hourly * self.hours, note, each.as_of, each.is_lower_bound, variable_hourly_usd=hourly)
+        return Option(
+            name,
+            hourly * self.hours,
+            note,
+            as_of=each.as_of,
+            is_lower_bound=each.is_lower_bound,
+            variable_hourly_usd=hourly,
+        )
 
-    def committed(self, name: str, usd: float, note: str, as_of: str, fixed: float, variable: float = 0) -> Option:
+    def committed(self, name: str, usd: float, note: str, *, as_of: str, fixed: float, variable: float = 0) -> Option:
+        """Returns an option that costs `fixed` dollars in every hour, and `variable` more in each hour of use."""
         on_demand = self.price("on_demand")
         saved = on_demand.usd * self.nodes - variable if on_demand else None
-        # Not infinity, which JSON lacks.
+        # The divisor has a minimum because JSON cannot represent infinity.
         break_even = None if saved is None else fixed / max(saved, 0.01)
-        return Option(name, usd, note, as_of, False, None, fixed, variable, break_even)
-
-    def shared(self, name: str, note: str, as_of: str, fixed: float, variable: float = 0) -> Option:
-        """The run bears its share of the time in which the nodes stand idle."""
-        usd = (fixed / (self.assumed.utilisation / 100) + variable) * self.hours
-        return self.committed(
-            name, usd, f"{note}, in use {self.assumed.utilisation:g}% of the time", as_of, fixed, variable
+        return Option(
+            name,
+            usd,
+            note,
+            as_of=as_of,
+            fixed_hourly_usd=fixed,
+            variable_hourly_usd=variable,
+            break_even_utilisation=break_even,
         )
+
+    def shared(self, name: str, note: str, *, as_of: str, fixed: float, variable: float = 0) -> Option:
+        """Returns a committed option in which the run also pays for its share of the nodes' idle time."""
+        usd = (fixed / (self.assumed.utilisation / 100) + variable) * self.hours
+        note = f"{note}, in use {self.assumed.utilisation:g}% of the time"
+        return self.committed(name, usd, note, as_of=as_of, fixed=fixed, variable=variable)
 
     def spot(self, interval: float | None, factor: float) -> Option:
         if (typical := self.price("spot_median")) is None:
             return self._unknown("Spot")
-        if factor > _HOPELESS:
+        if factor > _MAX_SLOWDOWN:
             return Option("Spot", None, "interrupted too often to finish")
         low, high = (
             (self.price(kind) or typical).usd * self.nodes * self.hours * factor for kind in ("spot_min", "spot_max")
@@ -119,16 +144,17 @@ class _Run:
         note = (
             f"{factor - 1:.0%} more time, with a checkpoint every {duration_text(interval * HOUR)}" if interval else ""
         )
-        return Option("Spot", hourly * self.hours, note, typical.as_of, False, (low, high), 0, hourly)
+        return Option(
+            "Spot", hourly * self.hours, note, as_of=typical.as_of, range_usd=(low, high), variable_hourly_usd=hourly
+        )
 
     def savings_plan(self) -> Option:
         if (on_demand := self.price("on_demand")) is None:
             return self._unknown("Savings Plan")
         if (discount := self.assumed.savings_plan_discount) is None:
             return Option("Savings Plan", None, "give --set savings_plan_discount=PERCENT")
-        return self.shared(
-            "Savings Plan", f"{discount:g}% off", on_demand.as_of, on_demand.usd * self.nodes * (1 - discount / 100)
-        )
+        hourly = on_demand.usd * self.nodes * (1 - discount / 100)
+        return self.shared("Savings Plan", f"{discount:g}% off", as_of=on_demand.as_of, fixed=hourly)
 
     def block(self) -> Option:
         if (each := self.price("capacity_block")) is None:
@@ -139,7 +165,7 @@ class _Run:
             note += ", whose last half hour cannot be used"
         if days > BLOCK_MOST_DAYS or self.nodes > BLOCK_MOST_NODES:
             note += f", in several blocks of at most {BLOCK_MOST_NODES} nodes and {BLOCK_MOST_DAYS} days"
-        return self.committed("Capacity Block", hourly * 24 * days, note, each.as_of, hourly)
+        return self.committed("Capacity Block", hourly * 24 * days, note, as_of=each.as_of, fixed=hourly)
 
     def owned(self) -> Option:
         assumed = self.assumed
@@ -150,13 +176,20 @@ class _Run:
         )
         yearly = self.nodes * assumed.purchase_usd_per_node / assumed.depreciation_years
         yearly += 12 * kw * assumed.space_usd_per_kw_month + assumed.staff_usd_per_year
-        return self.shared("Owned", f"{kw:,.1f} kW", "your inputs", yearly / _HOURS_A_YEAR, kw * assumed.usd_per_kwh)
+        return self.shared(
+            "Owned",
+            f"{kw:,.1f} kW",
+            as_of="your inputs",
+            fixed=yearly / _HOURS_A_YEAR,
+            variable=kw * assumed.usd_per_kwh,
+        )
 
 
 def compare(
     profile: Profile, hardware: InstanceType, nodes: int, hours: float, assumed: Assumptions, lookup: Lookup
 ) -> Comparison:
-    run = _Run(hardware, nodes, profile.region, hours, assumed, lookup)
+    """Prices `hours` of training on `nodes` nodes under each purchase option, in the profile's region."""
+    run = _Run(hardware=hardware, nodes=nodes, region=profile.region, hours=hours, assumed=assumed, lookup=lookup)
     rate, checkpoint = nodes * assumed.interruptions_per_node_day / 24, assumed.checkpoint_minutes / 60
     interval = best_interval(rate, checkpoint) if rate else None
     factor = stretch(rate, interval, checkpoint, assumed.restart_minutes / 60) if interval else 1
@@ -173,12 +206,12 @@ def compare(
         ),
         run.owned(),
     ]
-    finishes = factor <= _HOPELESS
+    finishes = factor <= _MAX_SLOWDOWN
     return Comparison(
-        hardware.name,
-        nodes,
-        hours,
-        options,
-        interval * 60 if interval and finishes else None,
-        hours * factor if finishes else None,
+        instance_type=hardware.name,
+        nodes=nodes,
+        hours=hours,
+        options=options,
+        checkpoint_interval_minutes=interval * 60 if interval and finishes else None,
+        spot_hours=hours * factor if finishes else None,
     )

@@ -1,4 +1,4 @@
-"""Today's prices, from the Pricing API and the spot history, and what a cluster has really cost."""
+"""Fetches current prices from the Pricing API and the spot history, and a cluster's actual cost from Cost Explorer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpuyard.aws.clients import Aws
 from gpuyard.hardware.prices import Price
 from gpuyard.util.names import CLUSTER_TAG
 
-# These two answer for every region from here.
+# The Pricing API and Cost Explorer serve every region's data from this one.
 BILLING_REGION = "us-east-1"
 SPOT_DAYS = 30
 
@@ -25,7 +25,7 @@ _LINUX = {
     "marketoption": "OnDemand",
 }
 _LUSTRE = {"productFamily": "Storage", "fileSystemType": "Lustre", "storageType": "SSD"}
-# The service's code, the filters, and the usage type without the region's prefix.
+# A query is the service's code, the filters, and the usage type without the region's prefix.
 _Query = tuple[str, dict[str, str], str]
 QUERIES: dict[tuple[str, str], _Query] = {
     ("ebs", "gp3"): ("AmazonEC2", {"productFamily": "Storage", "volumeApiName": "gp3"}, "EBS:VolumeUsage.gp3"),
@@ -58,20 +58,23 @@ def _query(service: str, item: str) -> _Query | None:
 
 
 def is_listed(service: str, item: str, kind: str) -> bool:
-    """Whether AWS is asked for it at all."""
+    """Returns whether `LivePrices` asks AWS for this price. The others are only in the bundled table."""
     return kind.startswith("spot_") or (kind == "on_demand" and _query(service, item) is not None)
 
 
 @dataclass
 class LivePrices:
+    """Fetches prices from AWS, and caches each."""
+
     aws: Aws
     today: date
-    # A zone's name or id, for spot. Without it, all of the region's.
+    # The name or id of the zone whose spot prices count. If it is None, all of the region's zones count.
     zone: str | None = None
     _known: dict[tuple[str, ...], float | None] = field(default_factory=dict)
     _spot: dict[tuple[str, str], list[float]] = field(default_factory=dict)
 
     def fetch(self, service: str, item: str, region: str, kind: str = "on_demand") -> Price | None:
+        """Returns a current price, or None if AWS gives none. The arguments are those of the bundled `price`."""
         if (key := (service, item, region, kind)) not in self._known:
             query = _query(service, item) if kind == "on_demand" else None
             self._known[key] = self._listed(query, region) if query else None
@@ -85,7 +88,10 @@ class LivePrices:
         return Price(usd, self.today.isoformat()) if usd else None
 
     def _listed(self, query: _Query, region: str) -> float | None:
-        """None also if products that all fit differ in price, since picking one would be a guess."""
+        """Returns the Pricing API's price, or None if no product matches.
+
+        It also returns None if the matching products differ in price, since picking one would be a guess.
+        """
         code, attributes, usage = query
         filters = [
             {"Type": "TERM_MATCH", "Field": k, "Value": v} for k, v in (attributes | {"regionCode": region}).items()
@@ -107,7 +113,7 @@ class LivePrices:
                 for term in terms
                 for each in term["priceDimensions"].values()
             ]
-            # The first tier that costs anything.
+            # A product's price is that of its first tier that is not free.
             found |= {usd for _, usd in sorted(tier for tier in tiers if tier[1])[:1]}
         return found.pop() if len(found) == 1 else None
 
@@ -129,18 +135,20 @@ class LivePrices:
 
 @dataclass(frozen=True)
 class ActualMonth:
+    """What a cluster cost in one calendar month, according to Cost Explorer."""
+
     month: str
     usd: float
     by_service: dict[str, float]
-    # AWS has not closed the month.
+    # Whether AWS has yet to finalise the month's bill.
     is_estimated: bool
 
 
 def actual_cost(aws: Aws, cluster: str, today: date) -> Iterator[ActualMonth]:
-    """Last month and this one. Each request costs a cent, and botocore has no paginator for it."""
+    """Yields a cluster's cost for last month and this month. AWS charges a cent for each request."""
     start = (today.replace(day=1) - timedelta(days=1)).replace(day=1)
     request = {
-        # The end is not included.
+        # The end date is exclusive.
         "TimePeriod": {"Start": start.isoformat(), "End": (today + timedelta(days=1)).isoformat()},
         "Granularity": "MONTHLY",
         "Metrics": ["UnblendedCost"],
@@ -149,6 +157,7 @@ def actual_cost(aws: Aws, cluster: str, today: date) -> Iterator[ActualMonth]:
     }
     client = aws.client("ce", BILLING_REGION)
     pages = [client.get_cost_and_usage(**request)]
+    # botocore has no paginator for this call.
     while token := pages[-1].get("NextPageToken"):
         pages.append(client.get_cost_and_usage(**request, NextPageToken=token))
     # A month's services can be spread over several pages.
