@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuyard.node.accelerators.nvidia import NvidiaGpus
 from gpuyard.node.activity import ActivityTracker
 from gpuyard.node.sensors import Sensors
 from gpuyard.node.system import System
@@ -17,7 +18,7 @@ from tests.support.commands import eventually
 class Watched:
     def __init__(self, root):
         self.root, self.now = root, 0
-        self.tracker = ActivityTracker(Sensors(System(root)), 8, 0)
+        self.tracker = ActivityTracker(Sensors(System(root)), NvidiaGpus(System(root), device_count=8), 0)
         (root / "run/gpuyard/saving").mkdir(parents=True)
         (root / "dev/pts/0").touch()
         self.after(0)
@@ -164,7 +165,7 @@ def test_a_daemons_short_burst_does_not_count(watched):
 @pytest.mark.parametrize("trouble", ["fail", "hang"])
 @pytest.mark.parametrize(("sign", "why"), [SIGNS[1], SIGNS[5]], ids=["cpu", "saving"])
 def test_the_other_sensors_go_on_while_nvidia_smi_does_not(watched, monkeypatch, trouble, sign, why):
-    monkeypatch.setattr("gpuyard.node.sensors._GPU_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("gpuyard.node.accelerators.nvidia._SAMPLE_TIMEOUT_SECONDS", 0.1)
     watched.write(f"sandbox/{trouble}/nvidia-smi", "")
     assert watched.after(120).activity == "unknown"
     sign(watched)

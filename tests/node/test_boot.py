@@ -23,7 +23,7 @@ def assert_failed(node, report, *words):
     assert f"boot failed: {report.detail}" in node.log
 
 
-def test_a_sound_node_mounts_lustre_runs_setup_and_is_ready(node):
+def test_a_healthy_node_mounts_lustre_runs_setup_and_is_ready(node):
     node.with_lustre()
     node.with_setup('echo "in $GPUYARD_POOL"; echo kept > "$GPUYARD_ROOT/fsx/work/from-setup"\n')
     report = node.boot()
@@ -114,7 +114,7 @@ def test_a_driver_that_is_late_is_waited_for(node):
     "script",
     ["#!/bin/sh\necho no such package >&2\nexit 3\n", "echo no such package\n(exit 3)\necho carried on\n"],
 )
-def test_a_failing_setup_fails_the_node_with_its_last_words(node, script):
+def test_a_failing_setup_fails_the_node_with_its_last_lines(node, script):
     node.with_setup(script)
     assert_failed(node, node.boot(), "status 3", "no such package")
     assert "setup: carried on" not in node.log

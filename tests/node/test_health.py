@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpuyard.node.accelerators import accelerator_for
 from gpuyard.node.agent import Agent
 from gpuyard.node.config import NodeConfig, S3Object
 from gpuyard.node.health import Health
@@ -29,7 +30,7 @@ class MinuteClock:
 
 
 def health(root, on_sleep=lambda now: None):
-    return Health(CONFIG, System(root), MinuteClock(on_sleep))
+    return Health(CONFIG, System(root), MinuteClock(on_sleep), accelerator_for(CONFIG, System(root)))
 
 
 @pytest.mark.parametrize(
@@ -137,14 +138,16 @@ def test_a_file_system_that_hangs_is_not_the_nodes_fault(root, monkeypatch):
 
 
 def test_a_container_gets_every_efa_device_and_unlimited_locked_memory(root):
-    command = docker_command(System(root), "job", Container("pytorch:1", [root], {}))
+    command = docker_command(
+        System(root), "job", Container("pytorch:1", [root], {}), accelerator_for(CONFIG, System(root))
+    )
     assert sum(word.startswith(f"--device={root}/dev/infiniband/uverbs") for word in command) == 32
     assert {"--ulimit=memlock=-1", "--gpus=all", "--network=host", "--user=2000:2000"} <= set(command)
 
 
 def test_the_agents_own_reading_of_the_table_is_not_network_work(root, aws):
     make_table(aws, name := unique_name())
-    agent = Agent(replace(CONFIG, table=name), "i-1", System(root), Clock())
+    agent = Agent(replace(CONFIG, table=name), "i-1", System(root), Clock(), accelerator_for(CONFIG, System(root)))
     agent.table.put(PoolNotice("main", messages={"long": "x" * 100_000}))
     agent.table.get(PoolNotice, "main")
     (root / "proc/net/dev").write_text(f"\n\n ens32: 210000{' 0' * 15}\n")

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuyard.runtime import launcher
+from gpuyard.runtime.contract import GPUYARD_LINE_PREFIX
 from tests.support.boto3_only import oldest_python
 from tests.support.commands import eventually, run
 
@@ -160,3 +161,9 @@ def test_the_values_in_a_json_secret_are_hidden_too(tmp_path, monkeypatch):
     monkeypatch.setenv("KEYS", '{"HF_TOKEN": "hf_inner", "other":"wandb-key"}')
     launcher.Output(tmp_path, plan_in(tmp_path, secrets=["KEYS"]), ">").feed(b"HF_TOKEN hf_inner wandb-key\n")
     assert output_of(tmp_path) == ["> HF_TOKEN *** ***"]
+
+
+def test_the_launchers_own_lines_have_the_prefix_that_the_cli_reads(tmp_path):
+    launcher.Output(tmp_path, plan_in(tmp_path), "[rank 0]").warn_of_tcp("evidence")
+    (line,) = output_of(tmp_path)
+    assert line.startswith(f"{GPUYARD_LINE_PREFIX}WARNING")

@@ -1,1 +1,1 @@
-"""What runs on a node. Needs Python 3.10, the standard library and boto3, and nothing else."""
+"""The code that runs on a node. It needs only Python 3.10, the standard library and boto3."""

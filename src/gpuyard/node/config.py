@@ -1,26 +1,30 @@
-"""What a node is told about itself, through its user data."""
+"""The configuration that a node receives in its user data and from SSM."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 CONFIG_FILE = "/etc/gpuyard/node.json"
-# Where the Deep Learning images mount the instance's own disks.
+# The Deep Learning AMIs mount the instance store here.
 LOCAL_DISKS = "/opt/dlami/nvme"
 
-# Files keep their owner through S3 and back, so this number can never change.
+# Files keep their owner when they are exported to S3 and imported again, so this number can never change.
 JOB_UID = 2000
 JOB_USER = "gpuyard"
 
 
 @dataclass(frozen=True)
 class S3Object:
+    """The location of an object in S3."""
+
     bucket: str
     key: str
 
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """A node's settings. The user data writes them to `CONFIG_FILE` as JSON."""
+
     cluster: str
     pool: str
     region: str
@@ -38,5 +42,7 @@ class NodeConfig:
 
 @dataclass(frozen=True)
 class LustreMount:
+    """How to mount the cluster's file system: the source for `mount`, and whether the file system has EFA enabled."""
+
     source: str
     efa: bool

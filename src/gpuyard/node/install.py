@@ -1,4 +1,4 @@
-"""Fetches the node's code, or reports that it could not. Embedded in the user data, so it stands alone."""
+"""Downloads the node's code, or reports a failed boot. It is embedded in the user data, so it stands alone."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from pathlib import Path
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
-# A new role takes some seconds to be honoured everywhere.
+# The download is retried, because a new IAM role takes some seconds to propagate.
 ATTEMPTS = 8
+# Trying again does not help after these errors.
+NOT_FOUND_CODES = ("NoSuchBucket", "NoSuchKey")
 
 
 def fetch(config: Path, target: str) -> int:
+    """Downloads the node's code to `target`, and returns the exit status."""
     settings = json.loads(config.read_text(encoding="utf-8"))
     bucket, key = settings["code"]["bucket"], settings["code"]["key"]
     for attempt in range(ATTEMPTS):
@@ -25,13 +28,14 @@ def fetch(config: Path, target: str) -> int:
             return 0
         except (BotoCoreError, ClientError) as error:
             problem = error
-            if "NoSuch" in str(error):
+            if isinstance(error, ClientError) and error.response.get("Error", {}).get("Code") in NOT_FOUND_CODES:
                 break
     print(f"cannot fetch s3://{bucket}/{key}: {problem}. Check the subnet's route to S3, and deploy again.")
     return 1
 
 
 def report(config: Path, node: str, problem: str) -> int:
+    """Writes the reason for a failed boot to the node's stream in CloudWatch Logs."""
     settings = json.loads(config.read_text(encoding="utf-8"))
     logs = boto3.Session(region_name=settings["region"]).client("logs")
     group, stream, now = settings["log_group"], f"{settings['pool']}/{node}", int(time.time() * 1000)

@@ -1,4 +1,4 @@
-"""The node's streams in CloudWatch Logs."""
+"""Writes to the node's streams in CloudWatch Logs."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ from gpuyard.aws.clients import Aws, error_code
 
 _KEPT_LINES = 10_000
 _LONGEST_LINE = 2000
-# With four bytes to a character, a batch stays under PutLogEvents' 1 MiB.
+# Even at four bytes a character, a batch stays under the 1 MiB that PutLogEvents allows.
 _BATCH_LINES = 120
 # A batch may span 24 hours, and must be in order.
 _BATCH_SPAN_MS = 23 * 3600 * 1000
 
 
 class LogStream:
-    """Is made when it is first written to."""
+    """A CloudWatch Logs stream, which is created on the first write."""
 
     def __init__(self, aws: Aws, group: str, stream: str) -> None:
         self._aws, self._group, self._stream = aws, group, stream
         self._exists = False
 
     def put(self, events: Sequence[tuple[int, str]]) -> None:
+        """Sends one batch of events. Each is a time in milliseconds and a line."""
         if not self._exists:
             try:
                 self._aws.logs.create_log_stream(logGroupName=self._group, logStreamName=self._stream)
@@ -44,7 +45,7 @@ class LogStream:
 
 
 class NodeLog:
-    """Writes to the journal at once, and to CloudWatch when it can be reached."""
+    """A log that writes to the journal at once, and to CloudWatch Logs as soon as that can be reached."""
 
     def __init__(self, aws: Aws, group: str, stream: str) -> None:
         self._stream = LogStream(aws, group, stream)
@@ -59,6 +60,7 @@ class NodeLog:
         self.flush()
 
     def flush(self) -> bool:
+        """Tries to send the waiting lines, and returns whether all of them have been sent."""
         try:
             with self._lock:
                 while self._unsent:

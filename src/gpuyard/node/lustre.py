@@ -1,4 +1,4 @@
-"""Mounts the cluster's file system, and makes its writable folders the job user's."""
+"""Mounts and tunes the cluster's Lustre file system, and gives its writable folders to the job's user."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 
 from gpuyard.hardware.lustre import MAX_EFA_DEVICES_PER_CLIENT
-from gpuyard.node.checks import efa_devices
 from gpuyard.node.config import JOB_UID, LustreMount
+from gpuyard.node.efa import efa_devices
 from gpuyard.node.system import CommandError, NodeError, System
 from gpuyard.util.names import EXPORTED_FOLDERS, LUSTRE_MOUNT_POINT, SCRATCH_FOLDER
 
@@ -17,7 +17,7 @@ Warn = Callable[[str], None]
 # AWS's tuning for large clients: https://docs.aws.amazon.com/fsx/latest/LustreGuide/performance-tips.html
 _LARGE_VCPUS, _LARGE_MEMORY_KIB = 64, 64 * 1024 * 1024
 _MODULE_OPTIONS = "options ptlrpc ptlrpcd_per_cpt_max=32\noptions ksocklnd credits=2560\n"
-# In this order, since the last must stay below the one before it.
+# The order matters, because the last value must stay below the one before it.
 _REQUESTS_IN_FLIGHT = (
     "osc.*OST*.max_rpcs_in_flight=32",
     "mdc.*.max_rpcs_in_flight=64",
@@ -35,11 +35,12 @@ def _vcpus(system: System) -> int:
 
 
 def _memory_kib(system: System) -> int:
-    """MemTotal, which is the file's first line."""
+    """Returns MemTotal, which is the first line of /proc/meminfo."""
     return int(system.path("/proc/meminfo").read_text().split()[1])
 
 
 def load_client(system: System, mount: LustreMount, warn: Warn) -> None:
+    """Loads Lustre's kernel modules. If EFA is wanted and cannot be set up, it warns, and Lustre uses TCP."""
     if _vcpus(system) > _LARGE_VCPUS:
         # A module reads its options only as it is loaded.
         system.write("/etc/modprobe.d/gpuyard-lustre.conf", _MODULE_OPTIONS)
@@ -56,6 +57,7 @@ def load_client(system: System, mount: LustreMount, warn: Warn) -> None:
 
 
 def _route_over_efa(system: System) -> None:
+    """Configures Lustre's network layer (LNet) to prefer the EFA devices over TCP."""
     devices = efa_devices(system)
     route = re.search(r"\bdev (\S+)", system.run("ip", "-4", "route", "show", "default"))
     if not devices or route is None:
@@ -64,10 +66,11 @@ def _route_over_efa(system: System) -> None:
     system.run("modprobe", "kefalnd", f"ipif_name={route[1]}")
     system.run("modprobe", "ksocklnd")
     system.run("lnetctl", "lnet", "configure")
-    # Fails where the image has set up no TCP network, which is as good.
+    # This fails if the image has set up no TCP network, and then there is nothing to delete.
     system.succeeds("lnetctl", "net", "del", "--net", "tcp")
     system.run("lnetctl", "net", "add", "--net", "tcp", "--if", route[1])
-    # Spread over the buses, since each device takes one of the file system's 1,024 connections.
+    # Only some devices are used, spread over the PCI buses, because each takes one of the file system's 1,024
+    # connections.
     for device in devices[:: math.ceil(len(devices) / MAX_EFA_DEVICES_PER_CLIENT)]:
         system.run("lnetctl", "net", "add", "--net", "efa", "--if", device, "--peer-credits", "32")
     system.run("lnetctl", "set", "discovery", "1")
@@ -75,10 +78,12 @@ def _route_over_efa(system: System) -> None:
 
 
 def mount_file_system(system: System, mount: LustreMount) -> None:
+    """Mounts the file system, unless it is already mounted."""
     if is_mounted(system):
         return
     point = system.path(LUSTRE_MOUNT_POINT)
-    # Read-only, so that no job can write a checkpoint to the bare directory and lose it with the node.
+    # The mount point is read-only, so that no job can write a checkpoint to the bare directory and lose it with the
+    # node.
     point.mkdir(mode=0o555, exist_ok=True)
     point.chmod(0o555)
     try:
@@ -105,7 +110,10 @@ def tune_mount(system: System, warn: Warn) -> None:
 
 
 def open_writable_folders(system: System, warn: Warn) -> None:
-    """What FSx imports from S3 without an owner belongs to root."""
+    """Creates the writable folders and gives them to the job's user.
+
+    This includes the files that FSx has imported from S3 without an owner, which belong to root.
+    """
     owner = f"{JOB_UID}:{JOB_UID}"
     for name in (*EXPORTED_FOLDERS, SCRATCH_FOLDER):
         folder = system.path(LUSTRE_MOUNT_POINT) / name

@@ -1,4 +1,4 @@
-"""The instance metadata service, version 2."""
+"""Reads the EC2 instance metadata service (IMDSv2)."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from http import HTTPStatus
 
 ENDPOINT_VARIABLE = "AWS_EC2_METADATA_SERVICE_ENDPOINT"
 _DEFAULT_ENDPOINT = "http://169.254.169.254"
-# A proxy from the environment could not reach a link-local address.
+# Proxies are disabled, because one from the environment could not reach a link-local address.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def read_metadata(path: str) -> str:
+    """Returns the value at `path` under meta-data/."""
     endpoint = os.environ.get(ENDPOINT_VARIABLE, _DEFAULT_ENDPOINT).rstrip("/")
 
     def fetch(method: str, resource: str, headers: dict[str, str]) -> str:
@@ -27,6 +28,7 @@ def read_metadata(path: str) -> str:
 
 
 def spot_notice() -> str | None:
+    """Describes the node's spot interruption notice, or returns None if it has none."""
     try:
         notice = json.loads(read_metadata("spot/instance-action"))
     except urllib.error.HTTPError as error:

@@ -1,4 +1,4 @@
-"""Runs a step for ever on a thread of its own, whatever it raises."""
+"""Runs a step repeatedly on a background thread."""
 
 from __future__ import annotations
 
@@ -10,11 +10,17 @@ from collections.abc import Callable
 def repeat(
     step: Callable[[], None],
     seconds: Callable[[], float],
-    early: threading.Event | None = None,
+    wake_early: threading.Event | None = None,
     pause_after_failure: float = 0,
 ) -> None:
+    """Starts a thread that calls `step` forever, and waits for `seconds()` between calls.
+
+    Setting `wake_early` ends the wait. An exception is logged, unless it repeats the previous one, and the next wait is
+    then at least `pause_after_failure`.
+    """
+
     def loop() -> None:
-        wake, last_problem = early or threading.Event(), None
+        wake, last_problem = wake_early or threading.Event(), None
         while True:
             wake.clear()
             try:
@@ -23,7 +29,7 @@ def repeat(
             except Exception as error:
                 if str(error) != last_problem:
                     name = step.__name__.strip("_")
-                    print(f"{name} failed, and is tried again: {error!r}", file=sys.stderr, flush=True)
+                    print(f"{name} failed, and will be retried: {error!r}", file=sys.stderr, flush=True)
                 last_problem = str(error)
             wake.wait(max(seconds(), 0 if last_problem is None else pause_after_failure))
 

@@ -1,4 +1,4 @@
-"""What the node is doing, read from nvidia-smi and the kernel's counters."""
+"""Reads what the node is doing from the kernel's counters, its terminals and the markers of pending saves."""
 
 from __future__ import annotations
 
@@ -12,75 +12,61 @@ from dataclasses import dataclass
 from gpuyard.node.system import NodeError, System
 from gpuyard.util.durations import MINUTE
 
-# A file here says that a save or an upload is pending. It counts while it is touched now and then, so that one
-# which a crash left behind cannot keep the cluster up.
+# A marker file in this folder says that a save or an upload is pending. It counts only while it is touched regularly,
+# so that a marker which a crash left behind cannot keep the cluster up.
 SAVING_FOLDER = "/run/gpuyard/saving"
-_SAVING_COUNTS_FOR = 15 * MINUTE
+_SAVING_MARKER_LIFETIME = 15 * MINUTE
 
-_GPU_FIELDS = "utilization.gpu,memory.used,temperature.gpu,power.draw"
-_GPU_TIMEOUT_SECONDS = 10
-_WHOLE_DISK = re.compile(r"nvme\d+n\d+|xvd[a-z]+|sd[a-z]+")
-_INSIDE_THE_NODE = ("lo", "docker", "veth", "br-")
+# Partitions do not match, so that no byte is counted twice.
+_DISK_NAME = re.compile(r"nvme\d+n\d+|xvd[a-z]+|sd[a-z]+")
+_LOCAL_INTERFACES = ("lo", "docker", "veth", "br-")
 _SECTOR_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Gpu:
-    utilization: float
-    # None where the GPU does not say.
-    memory_mib: float | None
-    celsius: float | None
-    watts: float | None
-
-
-def _number(text: str) -> float | None:
-    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else None
-
-
-@dataclass(frozen=True)
 class Sensors:
-    """Each reading raises if it cannot be taken. Those in the plural only ever grow."""
+    """The node's activity readings, apart from the accelerator's.
+
+    Each method raises if its reading cannot be taken. Seconds and bytes are running totals, which only ever grow.
+    """
 
     system: System
-    # What the agent has itself exchanged with the state table. A large pool's leader reads enough to look like work.
+    # Returns the bytes that the agent has exchanged with the state table. They are not counted, because a large pool's
+    # leader reads enough to look like work.
     own_bytes: Callable[[], float] = lambda: 0
 
-    def gpus(self) -> list[Gpu]:
-        query = (f"--query-gpu={_GPU_FIELDS}", "--format=csv,noheader,nounits")
-        rows = [
-            line.split(", ")
-            for line in self.system.run("nvidia-smi", *query, timeout=_GPU_TIMEOUT_SECONDS).splitlines()
-        ]
-        numbers = [[_number(cell.strip()) for cell in row] for row in rows if len(row) == 4]
-        return [Gpu(used, memory, celsius, watts) for used, memory, celsius, watts in numbers if used is not None]
-
     def cpu_seconds(self) -> float:
-        """Without waiting for disks or the hypervisor, and without gpuyard's own checks."""
+        """Returns the CPU time used, without I/O wait, steal time and the agent's own use."""
         user, nice, kernel = self.system.path("/proc/stat").read_text().split(None, 4)[1:4]
         own = os.times()
         ticks = int(user) + int(nice) + int(kernel)
         return ticks / os.sysconf("SC_CLK_TCK") - (own.user + own.system + own.children_user + own.children_system)
 
     def network_bytes(self) -> float:
+        """Returns the bytes sent to and received from other machines, without the agent's own traffic."""
         rows = (
             line.replace(":", " ").split() for line in self.system.path("/proc/net/dev").read_text().splitlines()[2:]
         )
-        counts = [int(row[1]) + int(row[9]) for row in rows if not row[0].startswith(_INSIDE_THE_NODE)]
+        counts = [int(row[1]) + int(row[9]) for row in rows if not row[0].startswith(_LOCAL_INTERFACES)]
         if not counts:
             raise NodeError("the kernel lists no network interface")
-        # EFA's traffic, Lustre's among it, passes the kernel's interfaces by.
+        # EFA traffic, including Lustre's, bypasses the kernel's network interfaces.
         fabric = self.system.path("/sys/class/infiniband").glob("*/ports/1/hw_counters/[rt]x_bytes")
         return sum(counts) + sum(int(counter.read_text()) for counter in fabric) - self.own_bytes()
 
     def disk_bytes(self) -> float:
+        """Returns the bytes read from and written to the node's disks."""
         rows = (line.split() for line in self.system.path("/proc/diskstats").read_text().splitlines())
-        sectors = [int(row[5]) + int(row[9]) for row in rows if _WHOLE_DISK.fullmatch(row[2])]
+        sectors = [int(row[5]) + int(row[9]) for row in rows if _DISK_NAME.fullmatch(row[2])]
         if not sectors:
             raise NodeError("the kernel lists no disk")
         return sum(sectors) * _SECTOR_BYTES
 
     def last_keystrokes(self) -> dict[str, float]:
-        """By terminal. Input moves a terminal's access time; output, such as that of `watch`, does not."""
+        """Returns the time of the last input on each terminal.
+
+        Input changes a terminal's access time. Output, such as that of `watch`, does not.
+        """
         times = {}
         for terminal in self.system.path("/dev/pts").iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -89,9 +75,10 @@ class Sensors:
         return times
 
     def pending_saves(self) -> list[str]:
+        """Returns the names of the markers in `SAVING_FOLDER` that were touched recently."""
         pending = []
         for marker in self.system.path(SAVING_FOLDER).glob("*"):
             with contextlib.suppress(FileNotFoundError):
-                if time.time() - marker.stat().st_mtime < _SAVING_COUNTS_FOR:
+                if time.time() - marker.stat().st_mtime < _SAVING_MARKER_LIFETIME:
                     pending.append(marker.name)
         return pending

@@ -1,4 +1,4 @@
-"""The node's systemd service: start the agent, boot, and take jobs."""
+"""The entry point of gpuyard-node.service: it starts the agent, boots the node, and then runs jobs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from gpuyard.node.accelerators import accelerator_for
 from gpuyard.node.agent import Agent
-from gpuyard.node.boot import Boot
+from gpuyard.node.boot import Boot, BootStep
 from gpuyard.node.config import CONFIG_FILE, NodeConfig
 from gpuyard.node.job.runner import Runner
 from gpuyard.node.log import NodeLog
@@ -18,17 +19,26 @@ from gpuyard.state.records import NodeReport
 from gpuyard.util import codec
 from gpuyard.util.clock import Clock
 
-# Under /run, so that a restart of the service keeps the outcome and a reboot earns a new one.
+# The boot's outcome is kept under /run, so that it survives a restart of the service but not a reboot.
 OUTCOME_FILE = "/run/gpuyard/boot.json"
 
 
 def _boot(agent: Agent, log: NodeLog) -> NodeReport:
-    def on_step(step: str) -> None:
-        log.write(step)
-        agent.set_boot_report(replace(agent.boot_report, detail=step))
+    """Runs the boot, and returns the report that says whether the node is ready or has failed."""
 
-    boot = Boot(agent.config, agent.system, agent.aws, agent.clock, log, on_step)
-    problem = ""
+    def on_step(step: BootStep) -> None:
+        log.write(step.description)
+        agent.report_boot_step(step)
+
+    boot = Boot(
+        config=agent.config,
+        system=agent.system,
+        accelerator=agent.accelerator,
+        aws=agent.aws,
+        clock=agent.clock,
+        log=log,
+        on_step=on_step,
+    )
     try:
         boot.run()
     except NodeError as error:
@@ -37,31 +47,35 @@ def _boot(agent: Agent, log: NodeLog) -> NodeReport:
         if not isinstance(error, BotoCoreError | ClientError | OSError):
             log.write(*traceback.format_exc().splitlines())
         problem = f"{agent.boot_report.detail}: {error}"
-    log.write(f"boot failed: {problem}" if problem else "ready")
-    return replace(agent.boot_report, status="failed" if problem else "ready", detail=problem, warnings=boot.warnings)
+    else:
+        log.write("ready")
+        return replace(agent.boot_report, status="ready", detail="", warnings=boot.warnings)
+    log.write(f"boot failed: {problem}")
+    return replace(agent.boot_report, status="failed", detail=problem, warnings=boot.warnings)
 
 
 def main() -> None:
+    """Runs the service until systemd stops it."""
     system, clock = System.from_environment(), Clock.from_environment()
     config = codec.decode(NodeConfig, system.path(CONFIG_FILE).read_text(encoding="utf-8"))
-    agent = Agent(config, read_metadata("instance-id"), system, clock)
+    agent = Agent(config, read_metadata("instance-id"), system, clock, accelerator_for(config, system))
     log = NodeLog(agent.aws, config.log_group, f"{config.pool}/{agent.boot_report.name}")
 
-    def settle(outcome: NodeReport) -> None:
+    def record_outcome(outcome: NodeReport) -> None:
         system.write(OUTCOME_FILE, codec.encode(outcome))
         agent.set_boot_report(outcome)
 
-    def on_unfit(outcome: NodeReport) -> None:
-        log.write(f"no longer fit for jobs: {outcome.detail}")
-        settle(outcome)
+    def on_unhealthy(outcome: NodeReport) -> None:
+        log.write(f"the node is unhealthy, and takes no more jobs: {outcome.detail}")
+        record_outcome(outcome)
 
-    runner = Runner(agent, on_unfit)
+    runner = Runner(agent, on_unhealthy)
     if restarted := system.path(OUTCOME_FILE).exists():
         agent.set_boot_report(codec.decode(NodeReport, system.path(OUTCOME_FILE).read_text(encoding="utf-8")))
         agent.tracker.note_gap(clock.monotonic(), "the agent has only just restarted")
     agent.start()
     if not restarted:
-        settle(_boot(agent, log))
+        record_outcome(_boot(agent, log))
     if agent.boot_report.status == "ready":
         runner.start()
     while True:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import fcntl
 import subprocess
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuyard.node.system import NodeError, System, is_locked, scope_command
 from gpuyard.util.clock import Clock
@@ -19,7 +19,7 @@ _FIX = "A corrected script reaches new nodes only: deploy, park, and bring the p
 _OUTPUT_FILE = "/var/log/gpuyard-setup.log"
 _CHUNK_BYTES = 1024 * 1024
 _UNIT = "gpuyard-setup"
-# Locked while the script runs, and holds the time at which it is stopped.
+# This file is locked while the script runs, and holds the script's deadline.
 _LOCK_FILE = "/run/gpuyard/setup/lock"
 _STATUS_FILE = "/run/gpuyard/setup/status"
 _WRAPPER_FILE = "/run/gpuyard/setup/wrapper.sh"
@@ -31,15 +31,19 @@ def run_setup(
     system: System,
     clock: Clock,
     script: bytes,
+    *,
     variables: Mapping[str, str],
+    services: Sequence[str],
     on_output: Callable[[list[str]], None],
 ) -> None:
-    """Returns when the script has succeeded, and raises NodeError when it has not."""
+    """Runs the script, or follows a run that has already begun, until it ends. Raises NodeError unless it succeeds."""
     lock, process = system.path(_LOCK_FILE), None
     if is_locked(lock) or _recorded_status(system) is not None:
         on_output(["(the agent has restarted, and repeats the script's output from its first line)"])
     else:
-        process = _start(system, script, variables, deadline=clock.now() + TIME_LIMIT_HOURS * HOUR)
+        process = _start(
+            system, script, variables=variables, services=services, deadline=clock.now() + TIME_LIMIT_HOURS * HOUR
+        )
     deadline = float(lock.read_text())
     last_lines: deque[str] = deque(maxlen=3)
     with system.path(_OUTPUT_FILE).open("rb") as reader:
@@ -68,9 +72,12 @@ def _recorded_status(system: System) -> int | None:
         return None
 
 
-def _start(system: System, script: bytes, variables: Mapping[str, str], deadline: float) -> subprocess.Popen[bytes]:
+def _start(
+    system: System, script: bytes, *, variables: Mapping[str, str], services: Sequence[str], deadline: float
+) -> subprocess.Popen[bytes]:
+    """Starts the script in its own systemd scope, holding the lock."""
     if system.path(_LOCK_FILE).exists():
-        # An earlier run was killed while no agent watched. What is left of it must not run beside this one.
+        # An earlier run was killed while no agent was watching. Its remaining processes must not run beside this one.
         system.succeeds("systemctl", "stop", f"{_UNIT}.scope", timeout=120)
     file = system.write("/opt/gpuyard/setup", script, mode=0o700)
     command = [str(file)] if script.startswith(b"#!") else ["bash", "-e", str(file)]
@@ -82,9 +89,9 @@ def _start(system: System, script: bytes, variables: Mapping[str, str], deadline
         system.write(_LOCK_FILE, str(deadline), mode=0o600).open() as lock,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        # In a scope of its own, a daemon that the script starts is not counted as, or stopped with, gpuyard.
+        # The script has its own scope, so that a daemon which it starts is not counted as, or stopped with, gpuyard.
         return subprocess.Popen(
-            [*scope_command(_UNIT), *wrapper, *command],
+            [*scope_command(_UNIT, services=services), *wrapper, *command],
             stdin=lock,
             stdout=output,
             stderr=subprocess.STDOUT,

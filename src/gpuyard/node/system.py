@@ -1,4 +1,4 @@
-"""The node's files and commands."""
+"""Gives the node's code its access to files, commands and systemd scopes."""
 
 from __future__ import annotations
 
@@ -8,27 +8,26 @@ import os
 import signal
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# Stands before every absolute path, as DESTDIR does in a build.
+# This variable's value is put before every absolute path, as DESTDIR is in a build. The sandbox sets it.
 ROOT_VARIABLE = "GPUYARD_ROOT"
 
-# At a shutdown, systemd stops these only after a scope that is ordered after them, so a job that is saving still has
-# them. Unlike a service, a scope has no such order by default. A unit that the image lacks is ignored.
+# A job needs these units in order to save at a shutdown, so its scope is ordered after them, and systemd stops them
+# last. Unlike a service, a scope has no such order by default. A unit that the image lacks is ignored.
 _NEEDED_FOR_SAVING = (
     "local-fs.target",
     "remote-fs.target",
     "network-online.target",
-    # It unmounts LVM volumes, such as the preset images' local disk, without regard to local-fs.target.
+    # This unit unmounts LVM volumes, such as the preset images' local disk, regardless of local-fs.target.
     "blk-availability.service",
-    # On A100 systems its end aborts every CUDA process.
-    "nvidia-fabricmanager.service",
 )
 
 
 class NodeError(Exception):
-    """Why this node cannot take work, with the likely fix."""
+    """The node cannot take work. The message gives the reason and the likely fix."""
 
 
 class CommandError(NodeError):
@@ -41,6 +40,8 @@ class HungError(CommandError):
 
 @dataclass(frozen=True)
 class System:
+    """The node's files and commands. `root` is / on a real node, and a folder in the sandbox."""
+
     root: Path
 
     @classmethod
@@ -48,9 +49,11 @@ class System:
         return cls(Path(os.environ.get(ROOT_VARIABLE) or "/"))
 
     def path(self, absolute: str) -> Path:
+        """Returns the location of an absolute path under `root`."""
         return self.root / absolute.lstrip("/")
 
     def write(self, absolute: str, content: str | bytes, mode: int = 0o644) -> Path:
+        """Replaces a file atomically, creating its folder if necessary, and returns its location."""
         file = self.path(absolute)
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name(f".{file.name}.partial")
@@ -63,16 +66,22 @@ class System:
         return partial.replace(file)
 
     def mounts(self) -> dict[str, str]:
-        """The type of each mounted file system, by mount point. Unlike a stat, this asks none of them anything."""
+        """Returns the type of each mounted file system, by mount point.
+
+        Unlike stat, this cannot hang on one of them.
+        """
         rows = (line.split(" ") for line in self.path("/proc/self/mountinfo").read_text(errors="replace").split("\n"))
         return {row[4]: row[row.index("-") + 1] for row in rows if "-" in row}
 
     def environment(self) -> dict[str, str]:
+        """Returns the environment for commands, with the EFA tools added to PATH."""
         search_path = f"{os.environ.get('PATH', os.defpath)}:{self.path('/opt/amazon/efa/bin')}"
         return {**os.environ, "PATH": search_path}
 
     def run(self, *command: str | Path, timeout: float = 60) -> str:
-        # A file, not a pipe: a process stuck in the GPU driver or in Lustre survives SIGKILL, and would hold a pipe.
+        """Runs a command and returns its output. Raises CommandError if it fails, or HungError after the timeout."""
+        # The output goes to a file, because a process stuck in a driver or in Lustre survives SIGKILL, and would keep a
+        # pipe open.
         with tempfile.TemporaryFile() as output:
             try:
                 process = subprocess.Popen(
@@ -105,21 +114,24 @@ class System:
         return True
 
 
-def scope_command(unit: str, *options: str) -> list[str]:
-    """The prefix that runs a command in the systemd scope UNIT.scope, where it outlives the agent."""
+def scope_command(unit: str, *options: str, services: Sequence[str]) -> list[str]:
+    """Returns the prefix that runs a command in the systemd scope UNIT.scope, where it outlives the agent.
+
+    At a shutdown, the disks, the network and the units in `services` are stopped only after the scope.
+    """
     return [
         *("systemd-run", "--scope", "--quiet", "--collect", f"--unit={unit}"),
-        # Otherwise systemd stops the whole scope when the kernel kills one process in it for lack of memory.
-        # OOMPolicy=continue says the same, but Ubuntu 22.04's systemd does not take it for a scope.
+        # Without delegation, systemd stops the entire scope when the kernel kills one process in it for lack of memory.
+        # OOMPolicy=continue has the same effect, but Ubuntu 22.04's systemd does not accept it for a scope.
         "--property=Delegate=yes",
-        *(f"--property=After={needed}" for needed in _NEEDED_FOR_SAVING),
+        *(f"--property=After={needed}" for needed in (*_NEEDED_FOR_SAVING, *services)),
         *options,
         "--",
     ]
 
 
 def is_locked(file: Path) -> bool:
-    """Whether a process holds an flock on the file. The kernel frees it when the process ends, so no pid is needed."""
+    """Returns whether a process holds an flock on the file. The kernel frees it at exit, so no pid is needed."""
     try:
         with file.open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

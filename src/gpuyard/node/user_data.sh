@@ -1,6 +1,6 @@
 #!/bin/bash
-# A node's first boot: fetch gpuyard's node code and start it as a service.
-# The lines in capitals between at signs are filled in at synthesis. EC2 takes 16 KB of user data.
+# Runs at a node's first boot: downloads gpuyard's node code and starts it as a service.
+# The lines in capitals between at signs are filled in at synthesis. EC2 allows 16 KB of user data.
 set -eEuo pipefail
 
 root=${GPUYARD_ROOT:-}
@@ -10,7 +10,7 @@ config=$root/etc/gpuyard/node.json
 python=
 mkdir -p "$home" "$root/etc/gpuyard" "$root/etc/systemd/system"
 
-# One line of JSON in a quoted here-document: the shell interprets none of it.
+# The configuration is one line of JSON in a quoted here-document, so the shell interprets none of it.
 cat >"$config" <<'END_OF_CONFIG'
 @CONFIG@
 END_OF_CONFIG

@@ -18,7 +18,7 @@ _CPU_BYTES = 4 * 1024 * 1024
 
 
 def _convolution_problem(device: torch.device) -> str | None:
-    """Runs one forwards and backwards."""
+    """Runs one convolution forwards and backwards. Returns what went wrong, or None if the result is right."""
     try:
         images = torch.ones(2, 8, 10, 10, device=device)
         weights = torch.ones(8, 8, 3, 3, device=device, requires_grad=True)
@@ -32,6 +32,7 @@ def _convolution_problem(device: torch.device) -> str | None:
 
 
 def _bus_gb_per_second(size: int, device: torch.device, group: dist.ProcessGroup, ranks: int) -> float:
+    """Times an all-reduce of `size` bytes in the group, and returns its bus bandwidth."""
     data = torch.ones(size // 4, device=device)
     dist.all_reduce(data, group=group)
     if not bool((data == ranks).all()):
@@ -47,11 +48,12 @@ def _bus_gb_per_second(size: int, device: torch.device, group: dist.ProcessGroup
         return time.perf_counter() - began
 
     seconds_for(_WARM_UPS)
-    # As nccl-tests counts it, so that it compares with the published figures.
+    # This is the formula of nccl-tests, so that the result can be compared with the published figures.
     return size * _ROUNDS / seconds_for(_ROUNDS) * 2 * (ranks - 1) / ranks / 1e9
 
 
 def main() -> None:
+    """Prints each result as a label and JSON. `gpuyard check` parses these lines, so the labels are a format."""
     on_gpu, per_node = torch.cuda.is_available(), int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
     if on_gpu:
@@ -61,17 +63,17 @@ def main() -> None:
     backend, size = ("nccl", int(sys.argv[1])) if on_gpu else ("gloo", _CPU_BYTES)
     dist.init_process_group(backend)
     nodes = dist.get_world_size() // per_node
-    width = min(int(sys.argv[2]), nodes)
+    group_nodes = min(int(sys.argv[2]), nodes)
     # The last group overlaps the one before it, if that is what it takes to test every node.
-    for first in sorted({min(start, nodes - width) for start in range(0, nodes, width)}):
-        ranks = list(range(first * per_node, (first + width) * per_node))
-        if first % width:
+    for first in sorted({min(start, nodes - group_nodes) for start in range(0, nodes, group_nodes)}):
+        ranks = list(range(first * per_node, (first + group_nodes) * per_node))
+        if first % group_nodes:
             dist.barrier()
         group = dist.new_group(ranks)
         if dist.get_rank() in ranks:
             speed = _bus_gb_per_second(size, device, group, len(ranks))
             if dist.get_rank() == ranks[0]:
-                result = {"first": first, "nodes": width, "backend": backend, "gb_per_second": speed}
+                result = {"first": first, "nodes": group_nodes, "backend": backend, "gb_per_second": speed}
                 print("all-reduce:", json.dumps(result))
     dist.barrier()
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
-"""What the state table holds about jobs. As in `cluster.records`, fields may be added but never changed.
+"""The state table's records about jobs. As in `state.records`, fields may be added but never changed.
 
-A person writes the `Job`, and the nodes write how it goes. So a job runs on with neither a laptop nor the function.
+The user's command writes the `Job`, and the nodes write its progress. So a job keeps running without the user's
+computer and without the teardown Lambda.
 """
 
 from __future__ import annotations
@@ -11,17 +12,19 @@ from typing import ClassVar, Literal
 from gpuyard.state.records import HISTORY_PARTITION, JOB_PARTITION, Record, Stored
 from gpuyard.util.durations import DAY, HOUR
 
-# For the nodes' records, counted from their last change. A job's result is copied out of them.
+# The nodes' records expire this long after their last change. A job's result is copied out of them.
 KEPT_FOR = 365 * DAY
 STALL_ALERT_AFTER = HOUR
 CANCELLED = "cancelled by hand"
 
-# `stopped` is by a park, which neither the script nor its owner need have wanted.
+# `stopped` means that the pool was parked, which neither the script nor the user need have wanted.
 Outcome = Literal["succeeded", "failed", "cancelled", "stopped"]
 
 
 @dataclass(frozen=True)
 class Storage(Stored):
+    """Where a job's checkpoints and datasets are."""
+
     bucket: str
     prefix: str
     lustre: bool = False
@@ -33,29 +36,31 @@ class Storage(Stored):
 
 @dataclass(frozen=True)
 class JobSpec(Stored):
+    """What the user has asked to run."""
+
     name: str
-    # What follows `python`.
+    # The arguments that follow `python`.
     command: list[str]
     code_key: str
     storage: Storage
     env: dict[str, str] = field(default_factory=dict)
-    # ARNs by variable. The values are fetched on the node, and never written anywhere.
+    # The secrets' ARNs by variable name. The values are fetched on the node, and never written anywhere.
     secrets: dict[str, str] = field(default_factory=dict)
     image: str | None = None
-    # Jobs with the same key can share one environment. None without a requirements.txt.
+    # Jobs with the same key can share one Python environment. The key is None without a requirements.txt.
     environment_key: str | None = None
     park: bool = False
     stall_timeout: float | None = None
-    # Where the last run was on SageMaker: when that began, by the system clock.
+    # If the last run of this name was on SageMaker, this is when that run began, by the system clock.
     imported_since: float | None = None
 
 
 @dataclass(frozen=True)
 class Failure(Stored):
-    """How a rank ended badly, or with no rank, whatever else on its node did."""
+    """How a rank failed. If `rank` is None, something else on the node failed, such as torchrun or pip."""
 
     status: int
-    # When it seems to have gone wrong, by the system clock.
+    # The estimated time of the error, by the system clock.
     at: float
     lines: list[str]
     rank: int | None = None
@@ -64,6 +69,8 @@ class Failure(Stored):
 
 @dataclass(frozen=True)
 class Result(Stored):
+    """How a job ended."""
+
     outcome: Outcome
     reason: str
     at: float
@@ -74,13 +81,15 @@ class Result(Stored):
 
 @dataclass(frozen=True)
 class Cancel(Stored):
+    """The user's request to cancel a job, with the seconds that its ranks get to save."""
+
     at: float
     grace: float
 
 
 @dataclass(frozen=True)
 class Job(Record):
-    """A pool's latest job, under the pool's name. That there is one record is what makes it one job."""
+    """A pool's latest job, stored under the pool's name, so that a pool cannot have two jobs at once."""
 
     kind: ClassVar[str] = "job"
 
@@ -94,52 +103,52 @@ class Job(Record):
     result: Result | None = None
     # Whether `spec.park` has been dealt with.
     parked: bool = False
-    # When each bad node was given up.
+    # When each unhealthy node was replaced, by instance id.
     replaced: dict[str, float] = field(default_factory=dict)
-    # How often the pool has been woken for one attempt, and for which.
+    # How often the pool has been woken for one attempt, and that attempt's number.
     wakes: int = 0
     woken_for: int = 0
 
 
 @dataclass(frozen=True)
 class PastJob(Job):
-    """A job that another has followed, under its id."""
+    """A job that a later job has replaced, stored under its id."""
 
     partition: ClassVar[str] = HISTORY_PARTITION
 
 
 @dataclass(frozen=True)
 class PoolTopology(Record):
-    """A pool's nodes, for the job's leader, whose role cannot ask EC2."""
+    """A pool's nodes and their network topology. It is stored for the job's leader, whose role cannot ask EC2."""
 
     kind: ClassVar[str] = "placement"
 
-    # Each node's switches, from the top down; empty where EC2 does not say.
+    # Each node's network switches, from the top down. The list is empty if EC2 does not report them.
     paths: dict[str, list[str]]
     has_topology: bool
 
 
-# In the order in which they explain an attempt's end.
+# Why an attempt ends. If several apply, the earliest in this list is given as the reason.
 Interruption = Literal["cancel", "stop", "spot", "unfit", "lost", "stall", "failure"]
 
 
 @dataclass(frozen=True)
 class Progress(Record):
-    """Where a job stands, under its id. Written by whichever node leads, and read by all."""
+    """A job's current state, stored under its id. The node that leads writes it, and all nodes read it."""
 
     partition: ClassVar[str] = JOB_PARTITION
     kind: ClassVar[str] = "progress"
 
     leader: str = ""
-    # By the leader's system clock. Only that it changes matters to the nodes.
+    # The leader's heartbeat, by its system clock. The other nodes watch only whether it changes.
     beat: float = 0
     attempt: int = 1
-    # While `saving` the workers have been signalled, and while `killing` they get no more time.
+    # In `saving` the ranks have been signalled to save, and in `killing` they get no more time.
     phase: Literal["waiting", "running", "saving", "killing"] = "waiting"
     since: float = 0
     reason: str = ""
     roster: str = ""
-    # Tells a node that cannot get ready whether the fault is its own.
+    # Whether any node is ready. This tells a node that cannot get ready whether the fault is its own.
     any_ready: bool = False
     causes: list[Interruption] = field(default_factory=list)
     # Why the attempt before this one ended.
@@ -153,13 +162,27 @@ class Progress(Record):
     over_tcp: bool = False
     saving_problem: str = ""
     result: Result | None = None
+    # The node that `reason` is about, or "" for none. It is None if a leader that predates this field wrote the reason.
+    reason_node: str | None = None
+
+    def with_reason(self, reason: str, *, node: str = "") -> Progress:
+        """Returns a copy with a new reason, and the node that the reason is about, if any."""
+        return replace(self, reason=reason, reason_node=node)
+
+    def reason_is_about(self, node: str) -> bool:
+        """Returns whether the job is waiting for this node, or the leader blames it for the attempt's end."""
+        if self.reason_node is None:
+            # An older leader names the node only in the text, and may share a pool with newer nodes.
+            return node in self.reason
+        return self.reason_node == node
 
     @property
     def attempts(self) -> int:
-        """How many have begun."""
+        """The number of attempts that have begun."""
         return self.attempt - (self.phase == "waiting")
 
     def ending(self, outcome: Outcome, reason: str, now: float, failure: Failure | None = None) -> Result:
+        """Returns the result that the job would have if it ended now."""
         return Result(outcome, reason, now, self.attempts, failure, self.over_tcp)
 
 
@@ -183,12 +206,13 @@ class JobSnapshot:
         return self.result is None
 
     def ended(self, outcome: Outcome, reason: str, now: float) -> JobSnapshot:
+        """Returns a copy in which the job has ended with this outcome."""
         return JobSnapshot(replace(self.job, result=self.progress.ending(outcome, reason, now)), self.progress)
 
 
 @dataclass(frozen=True)
 class Roster(Record):
-    """An attempt's nodes in the order of their ranks. Apart from `Progress`, which must stay small."""
+    """An attempt's nodes in the order of their ranks. It is separate from `Progress`, which must stay small."""
 
     partition: ClassVar[str] = JOB_PARTITION
     kind: ClassVar[str] = "roster"
@@ -200,7 +224,7 @@ class Roster(Record):
 
 @dataclass(frozen=True)
 class RunnerReport(Record):
-    """What one node does for one job, under `JOB/INSTANCE`."""
+    """One node's report on one job, stored under `JOB/INSTANCE`."""
 
     partition: ClassVar[str] = JOB_PARTITION
     kind: ClassVar[str] = "runner"
@@ -209,23 +233,23 @@ class RunnerReport(Record):
     # By the system clock.
     at: float = 0
     attempt: int = 0
-    # `broken` cannot make the job's environment. `exited` has also uploaded what there was to upload.
+    # A `broken` node cannot prepare the job. An `exited` node's ranks have ended, and their files are uploaded.
     state: Literal["preparing", "broken", "ready", "running", "exited"] = "preparing"
     detail: str = ""
     started: bool = False
     # Why the node wants the attempt to end.
     interruption: Interruption | None = None
     failure: Failure | None = None
-    # Whether every rank here ended with 0 of its own accord.
+    # Whether every rank on this node ended with 0 without being asked to stop.
     finished: bool = False
-    # Whether no rank here was cut off, so that its files are whole.
+    # Whether no rank on this node was interrupted, so that the node's files are complete.
     orderly: bool = False
     checkpointed: bool = False
     quiet_seconds: float = 0
     saved_through: float = 0
     saving_problem: str = ""
     over_tcp: bool = False
-    # Whether text was left out to keep the record small. The node sends all of it once `Progress.reason` names it.
+    # Whether text was left out to keep the record small. The node sends all of it once it is `Progress.reason_node`.
     shortened: bool = False
 
     @property

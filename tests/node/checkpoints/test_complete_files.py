@@ -1,4 +1,4 @@
-"""Which of a job's files count as whole when it is stopped or crashes, without Lustre."""
+"""Which of a job's files count as complete when it is stopped or crashes, without Lustre."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from gpuyard.node.checkpoints.complete_files import WholeFiles
-from gpuyard.node.checkpoints.renames import Renames
+from gpuyard.node.checkpoints.complete_files import CompleteFiles
+from gpuyard.node.checkpoints.renames import RenameWatcher
 from gpuyard.node.job.processes import RankExit
 from tests.support.commands import eventually
 
@@ -48,7 +48,7 @@ def test_a_rewrite_that_an_exception_has_cut_short_does_not_replace_the_good_cop
 
 
 @pytest.mark.parametrize("all_zero", [True, False])
-def test_a_file_that_was_open_at_the_signal_is_whole_only_if_the_script_then_says_that_all_is_well(disks, all_zero):
+def test_a_file_that_was_open_at_the_signal_is_complete_only_if_the_script_then_says_that_all_is_well(disks, all_zero):
     here, there = disks
     saver = here.watch()
     with (here.folder / "open.pt").open("wb"):
@@ -56,7 +56,9 @@ def test_a_file_that_was_open_at_the_signal_is_whole_only_if_the_script_then_say
     here.write("saved-by-the-handler.pt")
     saver.finish(orderly=True, all_zero=all_zero)
     assert saver.saved.wait(60)
-    assert sorted(there.restore()) == [*["open.pt"] * all_zero, "saved-by-the-handler.pt"]
+    assert sorted(there.restore()) == (
+        ["open.pt", "saved-by-the-handler.pt"] if all_zero else ["saved-by-the-handler.pt"]
+    )
 
 
 def test_after_a_crash_a_marker_and_its_shards_arrive_together_or_not_at_all(disks):
@@ -73,7 +75,7 @@ def test_after_a_crash_a_marker_and_its_shards_arrive_together_or_not_at_all(dis
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it takes inotify, as on a node")
-def test_after_a_crash_a_file_that_was_renamed_at_once_is_whole_unless_it_was_written_to_again(disks):
+def test_after_a_crash_a_file_that_was_renamed_at_once_is_complete_unless_it_was_written_to_again(disks):
     here, there = disks
     folders = [f"step-{step}" for step in range(20)]
     for folder in (*folders, "again"):
@@ -89,7 +91,7 @@ def test_after_a_crash_a_file_that_was_renamed_at_once_is_whole_unless_it_was_wr
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it takes inotify, as on a node")
 def test_renames_are_heard_in_new_folders_and_in_renamed_ones(tmp_path):
-    renames = Renames(tmp_path)
+    renames = RenameWatcher(tmp_path)
 
     def save(name):
         (tmp_path / f"{name}.tmp").touch()
@@ -125,7 +127,7 @@ def test_a_renaming_does_not_speak_for_the_torn_file_beside_it(disks):
     assert there.restore() == {"last/shard-1.pt": b"the good one", "progress.json": b"whole"}
 
 
-def test_a_folder_that_was_renamed_into_place_just_before_a_crash_is_whole(disks):
+def test_a_folder_that_was_renamed_into_place_just_before_a_crash_is_complete(disks):
     here, there = disks
     here.is_sound = False
     here.watch()
@@ -166,7 +168,7 @@ def test_a_pointer_is_not_replaced_without_what_it_points_at(disks, pointer):
 def test_a_pointer_that_is_replaced_during_a_scan_waits_for_the_data_that_the_scan_missed(disks, monkeypatch, data):
     here, _ = disks
     here.upload("latest", b"step-1")
-    files, real_scandir = WholeFiles(here.mirror, here.warnings.append), os.scandir
+    files, real_scandir = CompleteFiles(here.mirror, here.warnings.append), os.scandir
 
     def list_and_then_save(folder):
         patch.undo()
@@ -177,9 +179,9 @@ def test_a_pointer_that_is_replaced_during_a_scan_waits_for_the_data_that_the_sc
     with contextlib.closing(files), monkeypatch.context() as patch:
         patch.setattr(os, "scandir", list_and_then_save)
         batch = files.candidates()
-        assert batch.whole == {}
+        assert batch.complete == {}
         assert batch.through < (here.folder / "latest").stat().st_mtime
-        eventually(lambda: files.candidates().whole.keys() == {data, "latest"})
+        eventually(lambda: files.candidates().complete.keys() == {data, "latest"})
 
 
 def test_a_rank_that_saves_after_another_has_died_need_not_end_for_it_to_be_uploaded(disks):

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.node.checkpoints import complete_files as whole_files
-from gpuyard.node.checkpoints import mirror_saver
+from gpuyard.node.checkpoints import complete_files, mirror_saver
 from gpuyard.node.checkpoints import upload as uploading
 from gpuyard.node.checkpoints.mirror import Mirror
 from gpuyard.node.checkpoints.upload import FileChangedError, stamp_of
-from gpuyard.node.job.attempts import EVERYTHING
+from gpuyard.node.job.attempts import ALL_SAVED
 from gpuyard.node.sensors import Sensors
 from gpuyard.node.system import NodeError
 from tests.support.commands import eventually
@@ -37,7 +36,7 @@ def test_a_file_is_uploaded_only_once_it_is_closed(disks):
         open_file.write(b" and half")
     here.let_it_catch_up()
     assert (there.restore()["a.pt"], saver.checkpointed) == (b"half and half", True)
-    assert here.warnings == ["latest is a link, and only files are saved to S3"]
+    assert here.warnings == ["latest is a symbolic link, and only regular files are saved to S3"]
 
 
 @pytest.mark.parametrize("size", [MIB, 11 * MIB])
@@ -65,14 +64,14 @@ def test_a_deletion_waits_until_every_node_has_uploaded_what_replaces_it(disks, 
     here.upload("step-1/a.pt")
     there.restore()
     saver = here.watch(deletions)
-    saver.others_saved_through(time.time())
+    saver.note_all_saved_through(time.time())
     here.write("step-2/a.pt"), (here.folder / "step-1/a.pt").unlink()
     here.let_it_catch_up()
     assert here.keys == ["step-1/a.pt", "step-2/a.pt"]
-    saver.others_saved_through(EVERYTHING)
+    saver.note_all_saved_through(ALL_SAVED)
     saver.close()
     mark = f"-step-1/a.pt.{hashlib.md5(b'whole').hexdigest()}"
-    assert here.keys == [*[mark, "step-1/a.pt"] * (not deletions), "step-2/a.pt"]
+    assert here.keys == (["step-2/a.pt"] if deletions else [mark, "step-1/a.pt", "step-2/a.pt"])
     assert (list(there.restore()), (there.folder / "step-1").exists()) == (["step-2/a.pt"], False)
 
 
@@ -177,7 +176,7 @@ def test_a_folder_that_cannot_be_read_at_the_end_is_reported_and_tried_again(dis
 
     here.write("a.pt")
     with monkeypatch.context() as patch:
-        patch.setattr(whole_files, "scan", unreadable)
+        patch.setattr(complete_files, "scan", unreadable)
         saver = here.watch()
         saver.finish(orderly=True)
         assert "Input/output error" in eventually(lambda: saver.problem)
@@ -187,7 +186,7 @@ def test_a_folder_that_cannot_be_read_at_the_end_is_reported_and_tried_again(dis
 
 def test_a_status_file_that_never_rests_does_not_hold_deletions_up_for_good(disks, monkeypatch):
     here, _ = disks
-    monkeypatch.setattr(whole_files, "_RESTLESS_AFTER", 3)
+    monkeypatch.setattr(complete_files, "_ALWAYS_CHANGING_AFTER", 3)
     here.upload("progress.json")
     saver, began = here.watch(), time.time()
 
@@ -202,7 +201,7 @@ def test_a_status_file_that_never_rests_does_not_hold_deletions_up_for_good(disk
 def test_the_mark_of_a_deletion_hides_no_other_version_however_s3_dates_it(disks):
     here, there = disks
     here.upload("a.pt")
-    here.mirror.delete(["a.pt"], really=False)
+    here.mirror.delete(["a.pt"], from_bucket=False)
     there.upload("a.pt", b"newer")
     # As if the newer one had been a long upload, begun before the mark was written.
     here.s3.put_object(Bucket=here.bucket, Key=f"del/{here.keys[0]}")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpuyard.node.job.attempts import EVERYTHING, Seen, advance
+from gpuyard.node.job.attempts import ALL_SAVED, LeaderView, advance
 from gpuyard.state.job_records import Cancel, Failure, PoolTopology, Progress, RunnerReport
 from tests.support.jobs import job_record
 
@@ -15,7 +15,7 @@ class Story:
     def __init__(self, **spec):
         self.job = job_record(3, **spec)
         self.progress, self.roster, self.reports, self.silence = Progress(self.job.id), None, {}, {}
-        self.placement, self.now = PoolTopology("main", {node: [] for node in NODES}, False), 1000
+        self.topology, self.now = PoolTopology("main", {node: [] for node in NODES}, False), 1000
 
     def report(self, *nodes, **facts):
         for node in nodes or NODES:
@@ -24,8 +24,8 @@ class Story:
         return self
 
     def turn(self, **more):
-        seen = Seen(self.now, self.job, self.reports, self.silence, self.placement, self.roster, **more)
-        self.progress, roster = advance(self.progress, seen)
+        view = LeaderView(self.now, self.job, self.reports, self.silence, self.topology, self.roster, **more)
+        self.progress, roster = advance(self.progress, view)
         self.roster = roster or self.roster
         return self.progress
 
@@ -73,15 +73,15 @@ def test_a_shortened_report_of_a_broken_environment_is_asked_for_in_full():
 def test_ranks_follow_the_topology_and_a_spare_is_left_out():
     story = Story().report(*NODES, "i-0", state="ready")
     paths = {"i-a": ["top", "y", "2"], "i-b": ["top", "x", "9"], "i-c": ["top", "y", "1"], "i-0": ["top", "z", "1"]}
-    story.placement = PoolTopology("main", paths, True)
+    story.topology = PoolTopology("main", paths, True)
     story.turn(token="ff")
     assert (story.roster.nodes, story.roster.address, story.roster.port) == (["i-b", "i-c", "i-a"], "ip-i-b", 20255)
 
 
 def test_topology_is_awaited_only_so_long():
     story = Story().report(state="ready")
-    story.placement = PoolTopology("main", {"i-a": [], "i-b": ["top"], "i-c": ["top"]}, True)
-    assert [story.turn(whole_for=seconds).phase for seconds in (74, 75)] == ["waiting", "running"]
+    story.topology = PoolTopology("main", {"i-a": [], "i-b": ["top"], "i-c": ["top"]}, True)
+    assert [story.turn(enough_ready_for=seconds).phase for seconds in (74, 75)] == ["waiting", "running"]
     assert story.roster.nodes == ["i-b", "i-c", "i-a"]
 
 
@@ -89,7 +89,7 @@ def test_success_needs_every_node_to_have_finished_and_uploaded():
     story = Story().begin().end("i-a", "i-b", finished=True, orderly=True)
     assert story.report("i-c", state="running", finished=True).turn().result is None
     progress = story.end("i-c", finished=True, orderly=True).turn()
-    assert (progress.result.outcome, progress.result.attempts, progress.saved_through) == ("succeeded", 1, EVERYTHING)
+    assert (progress.result.outcome, progress.result.attempts, progress.saved_through) == ("succeeded", 1, ALL_SAVED)
 
 
 def test_a_node_that_is_lost_before_its_last_upload_is_no_success():
@@ -105,7 +105,7 @@ def test_a_node_that_is_lost_before_its_last_upload_is_no_success():
 def test_silence_ends_an_attempt_sooner_if_ec2_has_lost_the_node_too(in_group, silence, lost):
     story = Story().begin()
     story.silence["i-a"] = silence
-    story.placement = PoolTopology("main", {node: [] for node in NODES[not in_group :]}, False)
+    story.topology = PoolTopology("main", {node: [] for node in NODES[not in_group :]}, False)
     assert story.turn().phase == ("killing" if lost else "running")
 
 
@@ -185,3 +185,24 @@ def test_a_cancel_does_not_wait_for_ever_for_an_upload_that_only_fails():
     story.job = replace(story.job, cancel=Cancel(story.now, 0))
     story.turn()
     assert story.turn().result.outcome == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("report", "node"),
+    [
+        ({"failure": Failure(3, 5, ["boom"], 1)}, "i-b"),
+        ({"interruption": "unfit", "detail": "it cannot reach i-a"}, "i-b"),
+        ({"interruption": "stop", "detail": "the pool is being parked: i-a is idle"}, ""),
+    ],
+)
+def test_the_node_that_ends_an_attempt_is_recorded_until_the_next_one(report, node):
+    story = Story().begin().report("i-b", state="running", started=True, **report)
+    assert story.turn().reason_node == node
+    assert story.report(state="running", started=True).turn().reason_node == node
+    assert (story.end().turn().attempt, story.progress.reason_node) == (2, "")
+
+
+def test_the_node_that_the_job_waits_for_is_recorded():
+    story = Story().report("i-a", "i-b", state="ready").report("i-c", detail="pulling i-a")
+    assert story.turn().reason_node == "i-c"
+    assert story.report("i-b", state="broken", detail="pip", shortened=True).turn().reason_node == "i-b"

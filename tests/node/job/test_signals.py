@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from gpuyard.node.accelerators.nvidia import NvidiaGpus
 from gpuyard.node.checkpoints.saving import Saver
-from gpuyard.node.job.attempt import Attempt, Part
-from gpuyard.node.job.attempts import Seen, advance
+from gpuyard.node.job.attempt import Attempt, NodeAttempt
+from gpuyard.node.job.attempts import LeaderView, advance
 from gpuyard.node.job.processes import Container, Processes, docker_command
 from gpuyard.node.system import ROOT_VARIABLE, System
 from gpuyard.runtime import launcher
@@ -41,6 +42,10 @@ os._exit(0)
 """
 
 
+def gpus(root):
+    return NvidiaGpus(System(root), device_count=2)
+
+
 def await_ranks(folder, ranks):
     files = [folder / f"pid-{rank}" for rank in range(ranks)]
     eventually(lambda: all(file.exists() for file in files))
@@ -55,16 +60,16 @@ class Leader:
 
     def report(self, job, attempt, **fields):
         reports = {"i-1": RunnerReport("job/i-1", "127.0.0.1", attempt=attempt, **fields)}
-        seen = Seen(time.time(), job, reports, {"i-1": 0}, roster=Roster("r", ["i-1"], "127.0.0.1", 1))
-        self.snapshot = JobSnapshot(job, advance(self.snapshot.progress, seen)[0])
+        view = LeaderView(time.time(), job, reports, {"i-1": 0}, roster=Roster("r", ["i-1"], "127.0.0.1", 1))
+        self.snapshot = JobSnapshot(job, advance(self.snapshot.progress, view)[0])
 
     def await_change(self, seconds):
         time.sleep(0.05)
 
 
-def see_through(root, processes, started_at=None):
+def supervise(root, processes, started_at=None):
     leader, clock = Leader(), Clock()
-    part = Part(leader.snapshot.job, 1, 0, started_at or time.time())
+    part = NodeAttempt(leader.snapshot.job, 1, 0, started_at or time.time())
     saver = Saver(System(root), clock, None, part.started_at)
     saver.start()
     Attempt(part, 2, processes, leader, clock, lambda _: None, pytest.fail).run(saver, lambda: None, lambda: None)
@@ -77,7 +82,13 @@ def job(root):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     processes = Processes(System(root), root / "job/attempt-1", in_container=False)
-    processes.start("node", launcher.Plan(["-c", SCRIPT], str(root), {}, processes=2, port=port), {}, root, None)
+    processes.start(
+        "node",
+        launcher.Plan(["-c", SCRIPT], str(root), {}, processes=2, port=port),
+        secrets={},
+        home=root,
+        accelerator=gpus(root),
+    )
     yield SimpleNamespace(processes=processes, pids=await_ranks(root, 2))
     processes.kill()
 
@@ -106,31 +117,31 @@ def signal_one_rank(root, job):
 )
 def test_a_signal_from_outside_lets_every_rank_save_and_starts_a_new_attempt(root, job, send):
     send(root, job)
-    progress = see_through(root, job.processes)
+    progress = supervise(root, job.processes)
     assert (progress.result, progress.attempt) == (None, 2)
     assert progress.last_end == "i-1: rank 0 ended on a SIGTERM that gpuyard did not send"
     assert len(progress.failed_at) == 1, "a job that is signalled every time must reach the limit of failures"
     assert sorted(file.name for file in root.glob("saved-*")) == ["saved-0", "saved-1"]
     # After a reboot the agent has only the attempt's files to go by.
-    after_reboot = see_through(root, Processes(System(root), job.processes.folder, in_container=False))
+    after_reboot = supervise(root, Processes(System(root), job.processes.folder, in_container=False))
     assert (after_reboot.result, after_reboot.last_end) == (None, progress.last_end)
 
 
 @pytest.mark.full
 def test_a_rank_that_crashes_is_blamed_although_torchrun_then_signals_the_other(root, job):
     os.kill(job.pids[1], signal.SIGKILL)
-    assert see_through(root, job.processes).last_end.startswith("rank 1 on i-1 was killed by signal 9")
+    assert supervise(root, job.processes).last_end.startswith("rank 1 on i-1 was killed by signal 9")
 
 
 @pytest.mark.full
 def test_ranks_that_nobody_signals_succeed(root, job):
     (root / "finish").touch()
-    assert see_through(root, job.processes).result.outcome == "succeeded"
+    assert supervise(root, job.processes).result.outcome == "succeeded"
 
 
 def test_ranks_that_vanish_are_put_down_to_a_reboot_only_if_there_was_one(root):
     def last_end(attempt, started_at):
-        return see_through(root, Processes(System(root), root / attempt, in_container=False), started_at).last_end
+        return supervise(root, Processes(System(root), root / attempt, in_container=False), started_at).last_end
 
     assert last_end("a", psutil.boot_time() - 60) == "i-1: the node rebooted before the ranks had ended"
     assert last_end("b", time.time()) == "torchrun on i-1 ended with status 1"
@@ -138,7 +149,7 @@ def test_ranks_that_vanish_are_put_down_to_a_reboot_only_if_there_was_one(root):
 
 def test_the_scope_survives_an_out_of_memory_kill_and_is_stopped_before_the_disks_and_the_network(root):
     processes = Processes(System(root), root / "job/build", in_container=False)
-    processes.start("prepare", launcher.Plan([], str(root), {}), {}, root, None)
+    processes.start("prepare", launcher.Plan([], str(root), {}), secrets={}, home=root, accelerator=gpus(root))
     eventually(lambda: not processes.is_alive)
     (call,) = (line for line in (root / "sandbox/calls").read_text().splitlines() if line.startswith("systemd-run"))
     properties = {word.removeprefix("--property=") for word in call.split() if word.startswith("--property=")}
@@ -153,7 +164,7 @@ def test_the_scope_survives_an_out_of_memory_kill_and_is_stopped_before_the_disk
 
 
 def test_at_a_shutdown_docker_waits_longer_than_torchrun_does(root):
-    command = docker_command(System(root), "job", Container("image", [], {}))
+    command = docker_command(System(root), "job", Container("image", [], {}), gpus(root))
     (seconds,) = (word.removeprefix("--stop-timeout=") for word in command if word.startswith("--stop-timeout="))
     assert int(seconds) > 30
 

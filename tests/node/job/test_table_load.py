@@ -1,4 +1,4 @@
-"""A pool's real boards and leaders in virtual time, over a table that counts capacity units as DynamoDB does."""
+"""A pool's real state clients and leaders in virtual time, over a table that counts capacity units as DynamoDB does."""
 
 import heapq
 import math
@@ -12,7 +12,7 @@ import pytest
 from gpuyard.hardware.purchase import MAX_NODES
 from gpuyard.jobs.request import read_request
 from gpuyard.node.job import leader, state_client
-from gpuyard.node.job.attempts import FRUITLESS_ATTEMPTS
+from gpuyard.node.job.attempts import MAX_ATTEMPTS_WITHOUT_CHECKPOINT
 from gpuyard.node.job.table_load import sized_for_table
 from gpuyard.runtime.launcher import LAST_LINES
 from gpuyard.state.job_records import Cancel, Failure, PoolTopology, Progress, Result, RunnerReport
@@ -95,7 +95,7 @@ class Pool:
         return codec.decode(Progress, item["body"]["S"]) if item else Progress(self.job.id)
 
     def _act(self, node):
-        """What the runner and the ranks do with what the board has read."""
+        """What the runner and the ranks do with what the state client has read."""
         each = self.state_clients[node]
         if (live := each.live) is None:
             return
@@ -159,7 +159,7 @@ def test_the_environment_of_these_tests_is_within_100_bytes_of_the_largest(tmp_p
 @pytest.mark.parametrize("nodes", [*SIZES, MAX_NODES])
 def test_a_crash_on_every_node_stays_under_the_limits_and_keeps_the_whole_first_traceback(monkeypatch, nodes):
     pool = Pool(monkeypatch, nodes)
-    pool.table.put(Progress(job_record(nodes).id, fruitless=FRUITLESS_ATTEMPTS - 1))
+    pool.table.put(Progress(job_record(nodes).id, fruitless=MAX_ATTEMPTS_WITHOUT_CHECKPOINT - 1))
     pool.start_job()
     pool.crashing = True
     assert pool.run(20, lambda: pool.progress.result) < 20
@@ -224,3 +224,23 @@ def test_a_shortened_report_takes_one_write_unit_and_still_says_what_is_wrong(te
     table = StateTable(SimpleNamespace(dynamodb=CountingDynamoDb(lambda: 0)), "table")
     assert size(table.put(short, expires_at=2e9)) <= 1024
     assert (short.shortened, short.detail[0], short.saving_problem[0], short.failure.rank) == (True, *text[:2], 7999)
+
+
+@pytest.mark.parametrize(
+    ("reason", "reason_node", "in_full"),
+    [("any words", "{}", True), ("i-other cannot reach {}", "i-other", False), ("{} has failed", None, True)],
+    ids=["by the field", "not by the words", "by the words of a leader that predates the field"],
+)
+def test_in_a_large_pool_only_the_blamed_node_sends_its_full_traceback(monkeypatch, reason, reason_node, in_full):
+    pool = Pool(monkeypatch, 17)
+    pool.submit()
+    node = pool.nodes[0]
+    blame = {"reason": reason.format(node), "reason_node": reason_node and reason_node.format(node)}
+    pool.table.put(Progress(pool.job.id, leader="i-other", beat=pool.now, **blame))
+    client = pool.state_clients[node]
+    client.report(pool.job, 1, state="exited", failure=Failure(1, 0, TRACEBACK))
+    for _ in range(8):
+        client.poll()
+        pool.now += 1
+    sent = pool.table.get(RunnerReport, f"{pool.job.id}/{node}")
+    assert (sent.failure.lines == TRACEBACK, sent.shortened) == (in_full, not in_full)

@@ -1,1 +1,1 @@
-"""Gets a job's checkpoints off the node while it runs, and back onto it before it starts."""
+"""Saves a job's checkpoints from the node while the job runs, and restores them before it starts."""

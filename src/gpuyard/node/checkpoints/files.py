@@ -1,4 +1,4 @@
-"""What is in a folder that a job is writing to."""
+"""Lists the files in a folder that a job is writing to, and finds which of them are still open."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import stat
 import time
 from pathlib import Path
 
-# Where the kernel cannot say, a file that has been left alone for this long counts as closed.
+# If the kernel cannot tell, a file that has not changed for this long counts as closed.
 _SETTLED_AFTER_SECONDS = 5
 
 
 def scan(folder: Path) -> dict[str, os.stat_result]:
-    """Regular files and links, by their paths in the folder. Links are not followed."""
+    """Returns the regular files and symbolic links in a folder, by their paths in it. Links are not followed."""
     found, pending = {}, [""]
     while pending:
         parent = pending.pop()
@@ -34,10 +34,10 @@ def regular_files(folder: Path) -> dict[str, os.stat_result]:
 
 
 def is_being_written(file: Path, status: os.stat_result) -> bool:
-    """Linux grants a read lease only on a file that nobody has open for writing."""
+    """Returns whether a process has the file open for writing. Linux grants a read lease only if none has."""
     try:
         with file.open("rb") as reader:
-            # A writer that opens it in this instant causes a signal, and the usual one would end the agent.
+            # A writer that opens the file in this instant causes a signal, and the default, SIGIO, would end the agent.
             fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(reader, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except (BlockingIOError, FileNotFoundError):

@@ -1,4 +1,4 @@
-"""A folder on the node's own disk that stands for a folder in S3, in a cluster without Lustre."""
+"""Keeps a folder on the node's own disk in step with a folder in S3, in a cluster without Lustre."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _GIB = 1024**3
-# SageMaker keeps these beside the files that it uploads.
-_SAGEMAKER_MARKS = (".sagemaker-uploading", ".sagemaker-uploaded")
+# SageMaker writes marker objects with these suffixes beside the files that it uploads.
+_SAGEMAKER_MARKERS = (".sagemaker-uploading", ".sagemaker-uploaded")
 _DOWNLOADS_AT_ONCE = 64
 # How far the nodes' clocks may differ.
 SKEW_SECONDS = 2
@@ -33,7 +33,7 @@ SKEW_SECONDS = 2
 
 @dataclass(frozen=True)
 class Copy:
-    """A file and its object, when they were last alike."""
+    """A file and its S3 object, as they were when they last matched."""
 
     size: int
     written_ns: int
@@ -47,19 +47,29 @@ class Copy:
 
 @dataclass(frozen=True)
 class Asides:
-    """Prefixes outside the mirrored one, since SageMaker and Lustre would show a script all that is inside."""
+    """The S3 prefixes for files that may be incomplete, and for the markers of deleted files.
+
+    They are outside the mirrored prefix, because SageMaker and Lustre show a script everything inside it.
+    """
 
     interrupted: str
     deleted: str
 
 
-def _mark(name: str, stored: Copy) -> str:
-    """Of one version. S3 dates a large object from the start of its upload, so a later one may seem the older."""
+def _deletion_marker(name: str, stored: Copy) -> str:
+    """Returns the name of the marker that says that one version of an object was deleted.
+
+    The name includes the ETag, because S3 dates a large object from the start of its upload, so a later version may
+    seem older than the marker.
+    """
     return name + "." + stored.etag.strip('"')
 
 
 class Mirror:
-    """`ledger` is a folder of gpuyard's own on the same disk, so that a restarted agent copies nothing twice."""
+    """A local folder and its S3 prefix, with a record of which files match their objects.
+
+    The record is kept in `ledger`, a folder of gpuyard's on the same disk, so a restarted agent copies nothing twice.
+    """
 
     def __init__(
         self, s3: S3Client, bucket: str, prefix: str, folder: Path, ledger: Path, asides: Asides | None = None
@@ -70,14 +80,15 @@ class Mirror:
         self._copies: dict[str, Copy] = {}
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._copies = {name: Copy(*row) for name, row in json.loads((ledger / "copies").read_text()).items()}
-        self._waiting = ledger / "interrupted"
+        self._set_aside_folder = ledger / "interrupted"
 
     @property
     def copies(self) -> dict[str, Copy]:
+        """The files that are known to be in S3, by their paths in the folder."""
         with self._lock:
             return dict(self._copies)
 
-    def _note(self, name: str, copy: Copy | None) -> None:
+    def _record(self, name: str, copy: Copy | None) -> None:
         with self._lock:
             if copy:
                 self._copies[name] = copy
@@ -90,24 +101,31 @@ class Mirror:
         (self._ledger / "partial").replace(self._ledger / "copies")
 
     def _objects(self) -> dict[str, Copy]:
-        marks = (
-            {name: mark.stored_at for name, mark in self._list(self._asides.deleted).items()} if self._asides else {}
+        """Lists the objects under the prefix, without those that have a deletion marker."""
+        markers = (
+            {name: marker.stored_at for name, marker in self._list(self._asides.deleted).items()}
+            if self._asides
+            else {}
         )
         objects = self._list(self._prefix)
-        return {name: each for name, each in objects.items() if marks.get(_mark(name, each), 0) < each.stored_at}
+        return {
+            name: each
+            for name, each in objects.items()
+            if markers.get(_deletion_marker(name, each), 0) < each.stored_at
+        }
 
     def _list(self, prefix: str) -> dict[str, Copy]:
         pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
         objects = {}
         for each in (each for page in pages for each in page.get("Contents", [])):
             name, stored_at = each["Key"].removeprefix(prefix), each["LastModified"].timestamp()
-            # The others are markers of folders, or would lead out of this one.
-            if all(part not in ("", ".", "..") for part in name.split("/")) and not name.endswith(_SAGEMAKER_MARKS):
+            # Keys are skipped if they only mark a folder or an upload, or would lead out of the local folder.
+            if all(part not in ("", ".", "..") for part in name.split("/")) and not name.endswith(_SAGEMAKER_MARKERS):
                 objects[name] = Copy(each["Size"], int(stored_at) * 10**9, each["ETag"], stored_at)
         return objects
 
-    def not_here(self, since: float) -> list[str]:
-        """The objects written since then that the folder lacks, or has an earlier version of."""
+    def missing_locally(self, since: float) -> list[str]:
+        """Returns the objects written since `since` that the folder lacks, or has an earlier version of."""
         local = regular_files(self.folder)
 
         def is_here(name: str, stored: Copy) -> bool:
@@ -117,33 +135,33 @@ class Mirror:
             name for name, stored in self._objects().items() if stored.stored_at >= since and not is_here(name, stored)
         ]
 
-    def restore(self, go_on: Callable[[], None]) -> None:
-        """Makes the folder what S3 has. A file that was never uploaded is kept. `go_on` raises to give up."""
+    def restore(self, check_wanted: Callable[[], None]) -> None:
+        """Makes the folder match S3, but keeps files that were never uploaded. `check_wanted` raises to abort."""
         objects, copies, wanted = self._objects(), self.copies, {}
         self.folder.mkdir(parents=True, exist_ok=True)
         local = {name: stamp_of(status) for name, status in regular_files(self.folder).items()}
         for name in copies.keys() - objects.keys():
             if local.get(name) == copies[name].stamp:
                 self._remove(name)
-            self._note(name, None)
+            self._record(name, None)
         for name, stored in objects.items():
             if name not in copies or (copies[name].etag, copies[name].stamp) != (stored.etag, local.get(name)):
                 wanted[name] = stored
         for name in wanted.keys() & local.keys() if self._asides else ():
-            # A version that never reached S3. The other nodes get S3's, so this one must too.
+            # This local version never reached S3. The other nodes get S3's version, so this node must too.
             if local[name] not in (wanted[name].stamp, copies.get(name, wanted[name]).stamp):
                 self.set_aside_later(name)
                 del local[name]
         needed = sum(stored.size - local.get(name, (0, 0))[0] for name, stored in wanted.items())
         if needed > shutil.disk_usage(self.folder).free:
-            self.set_aside_what_waits()
+            self.upload_set_aside_files()
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise NodeError(
                 f"s3://{self._bucket}/{self._prefix} needs {needed / _GIB:,.1f} GiB on each node, and "
-                f"{free / _GIB:,.1f} GiB are free. Delete what is old there, or give the cluster Lustre."
+                f"{free / _GIB:,.1f} GiB are free. Delete old objects there, or give the cluster Lustre."
             )
         try:
-            self._download(wanted, go_on)
+            self._download(wanted, check_wanted)
         finally:
             self.save_ledger()
 
@@ -154,7 +172,8 @@ class Mirror:
             for parent in list(Path(name).parents)[:-1]:
                 (self.folder / parent).rmdir()
 
-    def _download(self, wanted: Mapping[str, Copy], go_on: Callable[[], None]) -> None:
+    def _download(self, wanted: Mapping[str, Copy], check_wanted: Callable[[], None]) -> None:
+        """Downloads into a staging folder and then renames, so that the folder never has a partial file."""
         staging, names = self._ledger / "staging", list(wanted)
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
@@ -164,21 +183,22 @@ class Mirror:
                 futures = [manager.download(self._bucket, self._prefix + name, str(batch[name])) for name in batch]
                 for (name, staged), future in zip(batch.items(), futures, strict=True):
                     while not future.done():
-                        go_on()
+                        check_wanted()
                         time.sleep(0.02)
                     future.result()
-                    # So that a script which takes the newest file finds the right one.
+                    # The file gets its object's time, so that a script which takes the newest file finds the right one.
                     os.utime(staged, ns=(wanted[name].written_ns,) * 2)
                     (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     staged.replace(self.folder / name)
-                    self._note(name, wanted[name])
+                    self._record(name, wanted[name])
 
     def upload(self, name: str, stamp: Stamp) -> None:
+        """Uploads one file. Raises FileChangedError if it no longer matches `stamp`."""
         etag = upload(self._s3, self.folder / name, stamp, self._bucket, self._prefix + name)
-        self._note(name, Copy(*stamp, etag, time.time()))
+        self._record(name, Copy(*stamp, etag, time.time()))
 
     def set_aside(self, name: str) -> None:
-        """Keeps a file that may be torn where no script will take it for a whole one."""
+        """Moves a file that may be incomplete to the `interrupted` prefix, where no script will load it."""
         self._upload_interrupted(self.folder, name)
         self.discard(name)
 
@@ -188,41 +208,48 @@ class Mirror:
         upload(self._s3, file, stamp_of(file.stat()), self._bucket, self._asides.interrupted + name)
 
     def set_aside_later(self, name: str) -> None:
-        """Takes it out of the folder now, without S3."""
-        (self._waiting / name).parent.mkdir(parents=True, exist_ok=True)
+        """Moves a file out of the folder without calling S3. `upload_set_aside_files` uploads it later."""
+        (self._set_aside_folder / name).parent.mkdir(parents=True, exist_ok=True)
         self._forget(name)
-        (self.folder / name).replace(self._waiting / name)
+        (self.folder / name).replace(self._set_aside_folder / name)
         self._remove(name)
 
-    def set_aside_what_waits(self) -> None:
-        if self._waiting.exists():
-            for name in regular_files(self._waiting):
-                self._upload_interrupted(self._waiting, name)
-            shutil.rmtree(self._waiting)
+    def upload_set_aside_files(self) -> None:
+        """Uploads the files that `set_aside_later` has moved to the `interrupted` prefix, and deletes them locally."""
+        if self._set_aside_folder.exists():
+            for name in regular_files(self._set_aside_folder):
+                self._upload_interrupted(self._set_aside_folder, name)
+            shutil.rmtree(self._set_aside_folder)
 
     def discard(self, name: str) -> None:
+        """Deletes a local file, and leaves its object in S3."""
         self._forget(name)
         self._remove(name)
 
     def _forget(self, name: str) -> None:
-        """Before the file goes, or a restarted agent would take that for a deletion of the good copy."""
+        """Removes a file from the ledger.
+
+        This must precede the file's removal, or a restarted agent would take that for a deletion of the good copy in
+        S3.
+        """
         if name in self.copies:
-            self._note(name, None)
-            # The file may be what has filled the disk.
+            self._record(name, None)
+            # Saving can fail, because this very file may have filled the disk.
             with contextlib.suppress(OSError):
                 self.save_ledger()
 
-    def delete(self, names: Collection[str], *, really: bool = True) -> None:
-        """Only the object that this node knew: another node may have written a newer one of the same name.
+    def delete(self, names: Collection[str], *, from_bucket: bool = True) -> None:
+        """Deletes the objects of deleted files, unless another node has since written a newer one of the same name.
 
-        In a bucket that may have no versioning it is only marked, so that restores do not grow without end.
+        Without `from_bucket`, as for a bucket that may have no versioning, the object stays and gets a deletion marker.
+        It is then no longer restored, so restores do not grow without end.
         """
         objects, copies = self._objects(), self.copies
         for name in names:
             stored, known = objects.get(name), copies.get(name)
             if stored and known and stored.etag == known.etag and stored.stored_at <= known.stored_at:
-                if really:
+                if from_bucket:
                     self._s3.delete_object(Bucket=self._bucket, Key=self._prefix + name)
                 elif self._asides:
-                    self._s3.put_object(Bucket=self._bucket, Key=self._asides.deleted + _mark(name, stored))
-            self._note(name, None)
+                    self._s3.put_object(Bucket=self._bucket, Key=self._asides.deleted + _deletion_marker(name, stored))
+            self._record(name, None)

@@ -1,6 +1,7 @@
-"""Which files in a folder were renamed into place, alone or with a folder, by Linux's inotify.
+"""Uses Linux's inotify to find which files in a folder were renamed into place, alone or with their folder.
 
-A file's own times rarely tell: its last write and its renaming mostly fall in one tick of the kernel's clock.
+A file's timestamps rarely show this, because its last write and its rename mostly fall in one tick of the kernel's
+clock.
 """
 
 from __future__ import annotations
@@ -19,13 +20,16 @@ from gpuyard.node.checkpoints.files import regular_files
 _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x8, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _WATCH_GONE, _DO_NOT_FOLLOW, _IS_FOLDER = 0x4000, 0x8000, 0x2000000, 0x40000000
 _WANTED = _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE | _DO_NOT_FOLLOW
-# The watch, the mask, a cookie and the length of the name that follows.
+# An inotify event holds the watch, the mask, a cookie and the length of the name that follows.
 _EVENT = struct.Struct("iIII")
 _CLOSED_NOTICED_AFTER_SECONDS = 10
 
 
-class Renames:
-    """It can miss a renaming, as in a new folder's first instant or where there is no inotify, but invents none."""
+class RenameWatcher:
+    """Watches a folder and its subfolders for renames.
+
+    It can miss a rename, as in a new folder's first instant or on a system without inotify, but never invents one.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._libc = folder, ctypes.CDLL(None)
@@ -38,7 +42,7 @@ class Renames:
             threading.Thread(target=self._listen, daemon=True).start()
 
     def names(self) -> set[str]:
-        """Of the files that have not been written to since, unless by someone who still has them open."""
+        """Returns the renamed files that have not been written to since, unless the writer still has them open."""
         with self._lock:
             self._read()
             return set(self._names)
@@ -56,7 +60,7 @@ class Renames:
             self._queue = -1
 
     def _watch(self, prefix: str) -> None:
-        """With the folders in it. One that was renamed keeps its watch, which so gets its new name."""
+        """Watches a folder and its subfolders. A renamed folder keeps its watch, which gets the new name here."""
         watch = self._libc.inotify_add_watch(self._queue, os.fsencode(self._folder / prefix), _WANTED)
         if watch >= 0:
             self._prefixes[watch] = prefix
@@ -71,9 +75,9 @@ class Renames:
                 while start < len(events):
                     watch, mask, _, length = _EVENT.unpack_from(events, start)
                     start += _EVENT.size + length
-                    self._note(watch, mask, os.fsdecode(events[start - length : start].rstrip(b"\0")))
+                    self._handle_event(watch, mask, os.fsdecode(events[start - length : start].rstrip(b"\0")))
 
-    def _note(self, watch: int, mask: int, entry: str) -> None:
+    def _handle_event(self, watch: int, mask: int, entry: str) -> None:
         if mask & _OVERFLOW:
             self._names.clear()
             self._watch("")

@@ -1,4 +1,4 @@
-"""Looks after one attempt's checkpoints, on threads of its own: notices new ones, and gets them off the node."""
+"""Watches for one attempt's checkpoints on a background thread, and reports when they are saved."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from gpuyard.node.system import System
 from gpuyard.util.clock import Clock
 from gpuyard.util.durations import MINUTE
 
-# A scan takes one part in this many of the time, so that many files make it rarer.
+# The pause between scans is this many times the length of a scan, so that a folder of many files is scanned less often.
 SCAN_SHARE = 300
-# Then a file system that hangs is left to itself. What it has taken is not lost by that.
+# After this long the attempt stops waiting for a file system that hangs. What Lustre has accepted is not lost by that.
 _LUSTRE_TIMEOUT = 10 * MINUTE
 
 
 class Saver:
-    """On Lustre, which exports by itself. There every node sees the same files, so only a few need look."""
+    """The saver for Lustre, which exports files by itself. `MirrorSaver` extends it for a cluster without Lustre.
+
+    On Lustre every node sees the same files, so only a few nodes need to watch. The others pass no `folder`.
+    """
 
     def __init__(self, system: System, clock: Clock, folder: Path | None, started_at: float) -> None:
         self._system, self._clock, self._folder, self._started_at = system, clock, folder, started_at
@@ -28,9 +31,9 @@ class Saver:
         self._orderly = self._all_zero = False
         self.saved = threading.Event()
         self.checkpointed = False
-        # Then the one before it must not be deleted.
+        # If a checkpoint was lost, the one before it must not be deleted.
         self.lost_a_checkpoint = False
-        # By the system clock.
+        # When the last checkpoint was written, and up to when all files are saved, both by the system clock.
         self.written_at = self.saved_through = 0.0
         self.problem = ""
 
@@ -38,10 +41,10 @@ class Saver:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def before_signal(self) -> None:
-        """Of no use here, where a file stays as its writer has left it."""
+        """Is called just before the ranks are signalled. On Lustre it does nothing, since files stay as written."""
 
     def finish(self, *, orderly: bool, all_zero: bool = False) -> None:
-        """The ranks have ended. `saved` is set when their last files are safe."""
+        """Tells the saver that the ranks have ended. `saved` is set once their last files are safe."""
         if not self._ended.is_set():
             self._orderly, self._all_zero = orderly, all_zero
             self._ended.set()
@@ -52,8 +55,8 @@ class Saver:
         timer.daemon = True
         timer.start()
 
-    def others_saved_through(self, moment: float) -> None:
-        """Of no use here, where a deletion is at once everyone's."""
+    def note_all_saved_through(self, moment: float) -> None:
+        """Notes up to when every node has saved. On Lustre it does nothing, since all nodes see a deletion at once."""
 
     def close(self) -> None:
         self._closed.set()

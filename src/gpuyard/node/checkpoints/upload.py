@@ -1,4 +1,4 @@
-"""Uploads a file so that the object is either that whole file, as it was when it was chosen, or not there.
+"""Uploads a file so that S3 gets either the complete file, as it was when it was chosen, or nothing.
 
 boto3's own uploader opens a file by name for each part, and would join the parts of two versions.
 """
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 PART_BYTES = 32 * 1024 * 1024
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 _THREADS = 8
 
 # A file's size, and the time of its last write in nanoseconds.
@@ -32,11 +32,11 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 class FileChangedError(Exception):
-    """The file is no longer what was to be uploaded."""
+    """The file has changed or disappeared since it was chosen for upload."""
 
 
 class _Part(io.RawIOBase):
-    """Streams a range of the file, and hands on no byte that was read after the file had changed."""
+    """Streams a range of the file, and returns no byte that was read after the file had changed."""
 
     def __init__(self, descriptor: int, start: int, length: int, check: Callable[[], None]) -> None:
         self._descriptor, self._start, self._length, self._check, self._position = descriptor, start, length, check, 0
@@ -68,7 +68,7 @@ class _Part(io.RawIOBase):
 
 
 def upload(s3: S3Client, file: Path, stamp: Stamp, bucket: str, key: str) -> str:
-    """Returns the object's ETag."""
+    """Uploads the file and returns the object's ETag. Raises FileChangedError if it no longer matches `stamp`."""
     try:
         descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except FileNotFoundError:
@@ -87,7 +87,7 @@ def upload(s3: S3Client, file: Path, stamp: Stamp, bucket: str, key: str) -> str
             return s3.put_object(Bucket=bucket, Key=key, Body=part(0, stamp[0]))["ETag"]
         return _upload_parts(s3, bucket, key, stamp[0], part)
     except (BotoCoreError, ClientError):
-        # botocore wraps whatever a body raises.
+        # botocore wraps whatever a request body raises, so the error may really be a FileChangedError.
         check()
         raise
     finally:
@@ -99,18 +99,18 @@ def _upload_parts(s3: S3Client, bucket: str, key: str, size: int, part: Callable
     has_checksums = "ChecksumAlgorithm" in s3.meta.service_model.shape_names
     checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if has_checksums else {}
     started = s3.create_multipart_upload(Bucket=bucket, Key=key, **checksum)
-    where: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": started["UploadId"]}
-    length = max(PART_BYTES, math.ceil(size / _MOST_PARTS))
+    upload_key: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": started["UploadId"]}
+    length = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
 
     def send(index: int) -> Any:
-        sent = s3.upload_part(**where, PartNumber=index + 1, Body=part(index * length, length), **checksum)
+        sent = s3.upload_part(**upload_key, PartNumber=index + 1, Body=part(index * length, length), **checksum)
         return {"PartNumber": index + 1, **{k: v for k, v in sent.items() if k in ("ETag", "ChecksumCRC32")}}
 
     try:
         with ThreadPoolExecutor(_THREADS) as pool:
             parts = list(pool.map(send, range(math.ceil(size / length))))
-        return s3.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})["ETag"]
+        return s3.complete_multipart_upload(**upload_key, MultipartUpload={"Parts": parts})["ETag"]
     except Exception:
         with contextlib.suppress(BotoCoreError, ClientError):
-            s3.abort_multipart_upload(**where)
+            s3.abort_multipart_upload(**upload_key)
         raise

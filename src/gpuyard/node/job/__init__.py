@@ -1,1 +1,1 @@
-"""A node's part in its pool's job."""
+"""Runs the pool's job on this node, and takes part in leading it."""

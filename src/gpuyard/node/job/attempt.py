@@ -1,4 +1,4 @@
-"""Sees one attempt through on this node, from its start until its last file is saved and the leader has moved on."""
+"""Supervises one attempt on this node, from its start until its last file is saved and the leader has moved on."""
 
 from __future__ import annotations
 
@@ -17,17 +17,18 @@ from gpuyard.state.job_records import Failure, Interruption, Job
 from gpuyard.util.clock import Clock
 from gpuyard.util.durations import MINUTE
 
-_LOOK_SECONDS, _UNTROUBLED_LOOK_SECONDS = 0.5, 2
-# The rank with the real error gets this long to print it and end, or another would be blamed.
-_LAST_WORDS_SECONDS = 2
+_POLL_SECONDS, _RUNNING_POLL_SECONDS = 0.5, 2
+# Killing is delayed, so that the rank with the real error can print it and exit. Otherwise another would be blamed.
+_KILL_DELAY_SECONDS = 2
 _UNKILLABLE_AFTER = 5 * MINUTE
 
-Trouble = tuple[Interruption, str]
+# Why this node wants the attempt to end: the kind of interruption, and a description.
+Disruption = tuple[Interruption, str]
 
 
 @dataclass(frozen=True)
-class Part:
-    """This node's part in an attempt. It is kept on disk until it is over, for an agent that restarts."""
+class NodeAttempt:
+    """This node's part in an attempt. It is stored on disk until the attempt is over, for an agent that restarts."""
 
     job: Job
     attempt: int
@@ -38,19 +39,21 @@ class Part:
 
 @dataclass
 class Attempt:
-    part: Part
+    """Follows the leader's phases for this node's ranks, and reports how the ranks and their checkpoints are doing."""
+
+    part: NodeAttempt
     ranks: int
     processes: Processes
     state_client: JobStateClient
     clock: Clock
-    # What is wrong with this node, as last seen or after a fresh look.
-    trouble: Callable[[bool], Trouble | None]
-    condemn: Callable[[str], None]
+    # Returns the node's disruption, if it has one. With True it runs the health checks first.
+    disruption: Callable[[bool], Disruption | None]
+    mark_unhealthy: Callable[[str], None]
     _kill_at: float | None = None
     _own_failure: Failure | None = None
 
-    def _order(self) -> Literal["running", "saving", "killing", "over"]:
-        """A job runs on while the table cannot be read."""
+    def _phase(self) -> Literal["running", "saving", "killing", "over"]:
+        """Returns the phase that the leader has set. The job keeps running while the state table cannot be read."""
         if (snapshot := self.state_client.snapshot) is None:
             return "running"
         progress = snapshot.progress
@@ -58,80 +61,90 @@ class Attempt:
             return "over"
         return "over" if progress.phase == "waiting" else progress.phase
 
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
+        """Returns whether no rank on this node has crashed or been killed so far."""
         alive, exits = self.processes.is_alive, self.processes.exits()
-        complete = len(exits) == self.ranks
-        return all(each.orderly for each in exits) and (complete or (alive and not self.processes.was_killed))
+        all_exited = len(exits) == self.ranks
+        return all(each.orderly for each in exits) and (all_exited or (alive and not self.processes.was_killed))
 
     def run(self, saver: Saver, drain_output: Callable[[], None], on_saved: Callable[[], None]) -> None:
+        """Returns once the ranks have ended, their files are saved, and the leader has concluded the attempt."""
         while not self._has_ended():
-            order, trouble = self._order(), self.trouble(False)
-            self._obey(order, trouble, saver)
+            phase, disruption = self._phase(), self.disruption(False)
+            self._signal_or_kill(phase, disruption, saver)
             self._report(saver, "running")
             self.state_client.await_change(
-                _UNTROUBLED_LOOK_SECONDS if order == "running" and not trouble else _LOOK_SECONDS
+                _RUNNING_POLL_SECONDS if phase == "running" and not disruption else _POLL_SECONDS
             )
-        orderly = self.is_sound()
+        orderly = self.is_healthy()
         if not orderly:
             self._report(saver, "running")
             self.processes.kill()
         saver.finish(orderly=orderly, all_zero=not any(each.status for each in self.processes.exits()))
         if self._failure():
             # A crash is often the first sign of a bad GPU.
-            self.trouble(True)
+            self.disruption(True)
         drain_output()
-        # An upload that only fails is given up with the job, whose owner has been told of it.
-        while not saver.saved.wait(_LOOK_SECONDS) and not (saver.problem and self._order() == "over"):
+        # An upload that keeps failing is abandoned when the job ends. The user has been alerted to it by then.
+        while not saver.saved.wait(_POLL_SECONDS) and not (saver.problem and self._phase() == "over"):
             self._report(saver, "running")
         on_saved()
-        while self._order() != "over":
+        while self._phase() != "over":
             self._report(saver, "exited", orderly=orderly and not saver.lost_a_checkpoint)
-            self.state_client.await_change(_LOOK_SECONDS)
-        self._hear_of_others(saver)
-        # Only now, since the first node's torchrun serves the other nodes' ranks until they have ended too.
+            self.state_client.await_change(_POLL_SECONDS)
+        self._share_saved_through(saver)
+        # The processes are killed only now, because the first node's torchrun serves the other nodes' ranks until they
+        # have ended too.
         self.processes.kill()
 
     def _has_ended(self) -> bool:
+        """Returns whether the ranks have ended.
+
+        It also records a failure of torchrun, and ranks that cannot be killed.
+        """
         alive, exits = self.processes.is_alive, self.processes.exits()
         if not alive and len(exits) < self.ranks and not self.processes.was_killed and not self._failure():
             self._own_failure = self.processes.own_failure(launcher.TORCHRUN_OUTPUT)
         if alive and self._kill_at and time.monotonic() > self._kill_at + _UNKILLABLE_AFTER / self.clock.pace:
-            # As when a GPU has fallen off the bus. They write no more, and only the node's end will remove them.
-            self.condemn("the job's processes cannot be killed")
+            # This happens when a GPU has fallen off the bus. The processes write nothing more, and only terminating the
+            # node will remove them.
+            self.mark_unhealthy("the job's processes cannot be killed")
             return True
         return not alive or len(exits) == self.ranks
 
-    def _obey(self, order: str, trouble: Trouble | None, saver: Saver) -> None:
+    def _signal_or_kill(self, phase: str, disruption: Disruption | None, saver: Saver) -> None:
+        """Asks the ranks to save and stop, or kills them, if the phase or this node's disruption calls for it."""
         stop = self.processes.folder / launcher.STOP
-        graceful = trouble if trouble and trouble[0] != "unfit" else None
-        if (graceful or order == "saving") and not stop.exists():
+        graceful = disruption if disruption and disruption[0] != "unfit" else None
+        if (graceful or phase == "saving") and not stop.exists():
             saver.before_signal()
             stop.write_text(json.dumps(graceful))
-        if order in ("killing", "over"):
-            self._kill_at = self._kill_at or time.monotonic() + _LAST_WORDS_SECONDS
+        if phase in ("killing", "over"):
+            self._kill_at = self._kill_at or time.monotonic() + _KILL_DELAY_SECONDS
             if time.monotonic() >= self._kill_at:
                 self.processes.kill()
 
     def _failure(self) -> Failure | None:
+        """Returns the failure of the first rank that failed without being asked to stop, or else that of torchrun."""
         failed = (each for each in self.processes.exits() if each.status and not each.signalled)
         first = min(failed, key=lambda each: each.at, default=None)
         return Failure(first.status, first.at, first.lines, first.rank) if first else self._own_failure
 
-    def _interruption(self) -> Trouble | None:
-        """A stop that has since been called off still explains why the ranks ended."""
+    def _interruption(self) -> Disruption | None:
+        """Returns what interrupted the ranks. A stop that has since been cancelled still explains why they ended."""
         with contextlib.suppress(OSError, ValueError):
             if signalled_for := json.loads((self.processes.folder / launcher.STOP).read_text()):
                 return signalled_for[0], signalled_for[1]
-        return self.trouble(False) or self._outside_signal() or self._reboot()
+        return self.disruption(False) or self._outside_signal() or self._reboot()
 
-    def _reboot(self) -> Trouble | None:
-        """Explains ranks that left no record of their end, as after a kernel panic. Torchrun would get the blame."""
+    def _reboot(self) -> Disruption | None:
+        """Explains ranks that left no exit record, as after a kernel panic. Otherwise torchrun would be blamed."""
         booted_at = time.time() - time.monotonic()
         if self._own_failure is None or booted_at < self.part.started_at:
             return None
         return "failure", "the node rebooted before the ranks had ended"
 
-    def _outside_signal(self) -> Trouble | None:
+    def _outside_signal(self) -> Disruption | None:
         """Explains ranks that all ended with 0 because someone other than gpuyard signalled them.
 
         It waits for the last rank, since the leader answers by killing those that are still saving. It is reported as
@@ -143,17 +156,18 @@ class Attempt:
             return None
         return "failure", f"rank {first.rank} ended on a {first.outside_signal} that gpuyard did not send"
 
-    def _hear_of_others(self, saver: Saver) -> None:
+    def _share_saved_through(self, saver: Saver) -> None:
+        """Tells the saver up to what time every node has uploaded its files."""
         if (snapshot := self.state_client.snapshot) and snapshot.job.id == self.part.job.id:
-            saver.others_saved_through(snapshot.progress.saved_through)
+            saver.note_all_saved_through(snapshot.progress.saved_through)
 
-    def _report(self, saver: Saver, state: str, **more: Any) -> None:
-        self._hear_of_others(saver)
-        folder, exits, lively_at = self.processes.folder, self.processes.exits(), self.part.started_at
+    def _report(self, saver: Saver, state: str, **fields: Any) -> None:
+        self._share_saved_through(saver)
+        folder, exits, active_at = self.processes.folder, self.processes.exits(), self.part.started_at
         with contextlib.suppress(FileNotFoundError):
-            lively_at = (folder / launcher.ACTIVITY).stat().st_mtime
-        # Uploading what an ended attempt has left is no hang.
-        quiet_seconds = 0 if len(exits) == self.ranks else max(time.time() - max(lively_at, saver.written_at), 0)
+            active_at = (folder / launcher.ACTIVITY).stat().st_mtime
+        # The time spent on uploading an ended attempt's files does not count as a stall.
+        quiet_seconds = 0 if len(exits) == self.ranks else max(time.time() - max(active_at, saver.written_at), 0)
         interruption, detail = self._interruption() or (None, "")
         self.state_client.report(
             self.part.job,
@@ -169,5 +183,5 @@ class Attempt:
             saved_through=saver.saved_through,
             saving_problem=saver.problem,
             over_tcp=(folder / launcher.OVER_TCP).exists(),
-            **more,
+            **fields,
         )

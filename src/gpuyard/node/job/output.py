@@ -1,4 +1,4 @@
-"""Sends an attempt's output to CloudWatch Logs, a few seconds behind and from where it was left off."""
+"""Sends an attempt's output to CloudWatch Logs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from botocore.exceptions import BotoCoreError, ClientError
 from gpuyard.node.log import LogStream
 
 _SHIP_SECONDS = 5
-# PutLogEvents takes 10,000 events and 1 MiB, in which each event counts 26 bytes more.
+# PutLogEvents accepts 10,000 events and 1 MiB, and counts 26 extra bytes for each event.
 _BATCH_BYTES, _BATCH_LINES = 250_000, 10_000
 _DRAIN_SECONDS = 60
 
 
 class OutputShipper:
+    """Sends a file's new lines every few seconds. After a restart of the agent it continues where it left off."""
+
     def __init__(self, stream: LogStream, file: Path) -> None:
         self._stream, self._file, self._offset_file = stream, file, file.with_name("shipped")
         self._offset = 0
@@ -29,7 +31,7 @@ class OutputShipper:
         self._thread.start()
 
     def drain(self) -> None:
-        """Waits only so long, since a job must not stand still for its log."""
+        """Sends the remaining lines and stops. It waits a minute at most, because a job must not wait for its log."""
         self._ending.set()
         self._thread.join(_DRAIN_SECONDS)
 
@@ -50,12 +52,13 @@ class OutputShipper:
                     return
 
     def _ship(self) -> bool:
+        """Sends one batch, and returns whether there was anything to send."""
         with self._file.open("rb") as file:
             file.seek(self._offset)
             *lines, rest = file.read(_BATCH_BYTES).split(b"\n", _BATCH_LINES)
         if not lines and len(rest) < _BATCH_BYTES:
             return False
-        # The time of sending, not of writing: a reader that follows looks only a little way back.
+        # Events carry the time of sending and not of writing, because `logs -f` looks back only a short time.
         now = int(time.time() * 1000)
         self._stream.put([(now, line.decode(errors="replace") or " ") for line in lines or [rest]])
         self._offset += sum(len(line) + 1 for line in lines) or len(rest)

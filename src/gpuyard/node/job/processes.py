@@ -1,4 +1,4 @@
-"""One run of the launcher, as the job's user. All that is known of it is in its folder, so it outlives the agent."""
+"""Starts, watches and kills one run of the launcher, as the job's user."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuyard.node.accelerators.interface import Accelerator
 from gpuyard.node.config import JOB_UID, JOB_USER
 from gpuyard.node.system import System, is_locked, scope_command
 from gpuyard.runtime import launcher
@@ -20,16 +21,18 @@ from gpuyard.state.job_records import Failure
 from gpuyard.util import codec
 
 _LOCK, _KILLED = "lock", "killed"
-# Where the Deep Learning images that come with PyTorch have it.
+# The Deep Learning AMIs that include PyTorch have it in this Python.
 _IMAGE_PYTHON = "/opt/pytorch/bin/python"
-# As in a login shell: the image's library paths, and whatever `setup` has added.
-# It goes into a file, since newer releases of systemd-run expand the variables in their arguments.
+# This script sources /etc/profile.d as a login shell does, for the image's library paths and whatever `setup` added. It
+# is written to a file, because newer releases of systemd-run expand the variables in their arguments.
 _WITH_PROFILE = 'run=("${@:2}"); for file in "$1"/*.sh; do . "$file" </dev/null &>/dev/null; done; exec "${run[@]}"'
 _TAIL_BYTES = 8000
 
 
 @dataclass(frozen=True)
 class Container:
+    """The container in which a job with an `--image` runs."""
+
     image: str
     volumes: Sequence[Path]
     variables: Mapping[str, str]
@@ -37,8 +40,11 @@ class Container:
 
 @dataclass(frozen=True)
 class RankExit:
+    """How one rank ended, as the launcher's worker has recorded it."""
+
     rank: int
     status: int
+    # Whether gpuyard had asked the rank to stop.
     signalled: bool
     at: float
     lines: list[str]
@@ -47,21 +53,26 @@ class RankExit:
 
     @property
     def finished(self) -> bool:
-        """Whether its work is done. A script that saves on a signal also ends with 0, and has more to do."""
+        """Whether the rank's work is done. A script that saves on a signal also ends with 0, but has more to do."""
         return self.status == 0 and not self.signalled and self.outside_signal is None
 
     @property
     def orderly(self) -> bool:
-        """Asked to stop, a script may well end with a status of its own. But 1 is that of an uncaught exception."""
+        """Whether the rank ended without crashing.
+
+        A script that is asked to stop may end with a status of its own choice, but 1 means an uncaught exception.
+        """
         return self.status == 0 or (self.signalled and self.status > 1)
 
 
-def docker_command(system: System, name: str, container: Container) -> list[str]:
+def docker_command(system: System, name: str, container: Container, accelerator: Accelerator) -> list[str]:
+    """Returns the `docker run` command that starts the container's Python. The caller appends Python's arguments."""
     devices = sorted(system.path("/dev/infiniband").glob("uverbs*"))
     return [
         *("docker", "run", "--rm", "--interactive", "--init", f"--name={name}", f"--user={JOB_UID}:{JOB_UID}"),
-        *("--gpus=all", "--network=host", "--ipc=host", "--ulimit=memlock=-1", "--ulimit=stack=67108864"),
-        # At a shutdown, Docker would kill it after 10 seconds. torchrun gives the ranks 30 to save.
+        *accelerator.docker_arguments(),
+        *("--network=host", "--ipc=host", "--ulimit=memlock=-1", "--ulimit=stack=67108864"),
+        # At a shutdown, Docker would kill the container after 10 seconds, while torchrun gives the ranks 30 to save.
         "--stop-timeout=45",
         *(f"--device={device}" for device in devices),
         *(f"--volume={folder}:{folder}" for folder in container.volumes),
@@ -71,6 +82,8 @@ def docker_command(system: System, name: str, container: Container) -> list[str]
 
 
 class Processes:
+    """The processes of one run of the launcher. Their state is in `folder`, so it survives a restart of the agent."""
+
     def __init__(self, system: System, folder: Path, *, in_container: bool) -> None:
         self._system, self.folder, self._in_container = system, folder, in_container
         self._name = f"gpuyard-{folder.parent.name}-{folder.name}"
@@ -78,8 +91,16 @@ class Processes:
         self._exits: dict[str, RankExit] = {}
 
     def start(
-        self, mode: str, plan: launcher.Plan, secrets: Mapping[str, str], home: Path, container: Container | None
+        self,
+        mode: str,
+        plan: launcher.Plan,
+        *,
+        secrets: Mapping[str, str],
+        home: Path,
+        accelerator: Accelerator,
+        container: Container | None = None,
     ) -> None:
+        """Starts the launcher in a systemd scope or a container, and passes it the secrets through a pipe."""
         system, folder = self._system, self.folder
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "launcher.py").write_text(inspect.getsource(launcher), encoding="utf-8")
@@ -91,15 +112,18 @@ class Processes:
         identity: dict[str, str] = {"HOME": str(home), "USER": JOB_USER, "LOGNAME": JOB_USER}
         if container:
             variables = {**container.variables, **identity}
-            command = docker_command(system, self._name, dataclasses.replace(container, variables=variables))
+            command = docker_command(
+                system, self._name, dataclasses.replace(container, variables=variables), accelerator
+            )
         else:
             python = str(system.path(_IMAGE_PYTHON)) if system.path(_IMAGE_PYTHON).exists() else "python3"
             command = [
-                *scope_command(self._name, f"--uid={JOB_UID}", f"--gid={JOB_UID}"),
+                *scope_command(self._name, f"--uid={JOB_UID}", f"--gid={JOB_UID}", services=accelerator.services),
                 *("bash", str(folder / "start.sh"), str(system.path("/etc/profile.d")), python),
             ]
         with (folder / _LOCK).open("w") as lock, (folder / launcher.TORCHRUN_OUTPUT).open("ab") as errors:
-            # The child inherits the lock, and the kernel frees it when the child ends. No pid can be mistaken.
+            # The child inherits the lock, and the kernel frees it when the child ends. Unlike a pid, a lock is never
+            # reused by another process.
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._child = subprocess.Popen(
                 [*command, str(folder / "launcher.py"), mode, str(folder)],
@@ -117,7 +141,7 @@ class Processes:
 
     @property
     def status(self) -> int | None:
-        """Known only to the agent that started it."""
+        """The launcher's exit status, or None while it runs. Only the agent process that started it can know it."""
         return self._child.poll() if self._child else None
 
     @property
@@ -129,23 +153,24 @@ class Processes:
         return (self.folder / _KILLED).exists()
 
     def kill(self) -> None:
-        """Also whatever the ranks have left running, which could hold the GPUs."""
+        """Kills the launcher, the ranks, and whatever the ranks have left running, which could hold the devices."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / _KILLED).touch()
-        # Both fail where nothing is left.
+        # A failure is ignored, because both commands fail if nothing is left to kill.
         if self._in_container:
             self._system.succeeds("docker", "rm", "--force", self._name)
         else:
             self._system.succeeds("systemctl", "kill", "--signal=SIGKILL", f"{self._name}.scope")
 
     def exits(self) -> list[RankExit]:
+        """Returns the records of the ranks that have ended so far."""
         for file in self.folder.glob(f"{launcher.EXIT_PREFIX}*"):
             if file.name not in self._exits:
                 self._exits = self._exits | {file.name: codec.decode(RankExit, file.read_text())}
         return list(self._exits.values())
 
     def own_failure(self, *names: str) -> Failure:
-        """For an end that no rank explains."""
+        """Describes a failure that no rank explains, with the last lines of the named output files."""
         lines: list[str] = []
         for name in names:
             with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:

@@ -1,4 +1,4 @@
-"""Does what the pool's job asks of this node: prepares, stands ready, and takes part in attempts."""
+"""Runs the pool's job on this node: prepares for it, reports that the node is ready, and starts each attempt."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -15,7 +15,7 @@ from gpuyard.node.agent import Agent
 from gpuyard.node.checkpoints.mirror_saver import MirrorSaver, MirrorTerms
 from gpuyard.node.checkpoints.saving import Saver
 from gpuyard.node.health import Health
-from gpuyard.node.job.attempt import Attempt, Part, Trouble
+from gpuyard.node.job.attempt import Attempt, Disruption, NodeAttempt
 from gpuyard.node.job.leader import Leader
 from gpuyard.node.job.output import OutputShipper
 from gpuyard.node.job.processes import Processes
@@ -26,52 +26,62 @@ from gpuyard.node.metadata import read_metadata, spot_notice
 from gpuyard.node.repeat import repeat
 from gpuyard.node.system import NodeError
 from gpuyard.runtime import launcher
+from gpuyard.runtime.contract import GPUYARD_LINE_PREFIX
 from gpuyard.state.job_records import Job, Progress, Roster
 from gpuyard.state.records import NodeReport
 from gpuyard.util import codec
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.names import Names
 
-_PART_FILE = "/var/lib/gpuyard/attempt.json"
+_ATTEMPT_FILE = "/var/lib/gpuyard/attempt.json"
 _HEALTH_SECONDS = 30
 _SPOT_SECONDS = 5
 _TRIES, _PAUSE_SECONDS = 3, 20
-_RETRIED_FOR = 15 * MINUTE
-# On Lustre two nodes look for new checkpoints, so that the loss of one does not hide them.
+_RETRY_TIMEOUT = 15 * MINUTE
+# On Lustre two nodes watch for new checkpoints, so that the loss of one node does not hide them.
 _LUSTRE_WATCHERS = 2
 
 
-class _UnwantedError(Exception):
+class _JobEndedError(Exception):
     """The job has ended, or another has taken its place."""
 
 
 @dataclass
 class _Readiness:
-    """What this node has done for one attempt."""
+    """How far this node has got in preparing for one attempt."""
 
+    # The job's id and the attempt's number.
     key: tuple[str, int]
+    # The secrets are fetched last, so they are None until the node is ready.
     secrets: dict[str, str] | None = None
     roster: Roster | None = None
     broken: NodeError | None = None
-    told: set[str] = field(default_factory=set)
 
 
 class Runner:
+    """Follows the pool's job on this node.
+
+    It calls `on_failed` with the node's report if the node becomes unhealthy.
+    """
+
     def __init__(self, agent: Agent, on_failed: Callable[[NodeReport], None]) -> None:
         self._agent, self._on_failed = agent, on_failed
         self._config, self._system, self._clock = agent.config, agent.system, agent.clock
         self._node, self._log_group = agent.boot_report.name, Names(agent.config.cluster).job_logs
-        self._health = Health(agent.config, agent.system, agent.clock)
-        leader = Leader(agent.table, self._node, agent.clock, self._tell)
+        self._health = Health(agent.config, agent.system, agent.clock, agent.accelerator)
+        leader = Leader(agent.table, self._node, agent.clock, self._log_event)
         address = functools.cache(lambda: read_metadata("local-ipv4"))
-        self._state_client = JobStateClient(agent.table, agent.config.pool, self._node, address, leader)
+        self._state_client = JobStateClient(
+            agent.table, pool=agent.config.pool, node=self._node, address=address, leader=leader
+        )
         self._events = ThreadPoolExecutor(1)
         self._event_log = functools.lru_cache(maxsize=1)(self._open_event_log)
         self._readiness = _Readiness(("", 0))
         self._spot_notice: str | None = None
-        agent.has_unsaved_work = self._system.path(_PART_FILE).exists()
+        agent.has_unsaved_work = self._system.path(_ATTEMPT_FILE).exists()
 
     def start(self) -> None:
+        """Starts the threads that poll the state table, run the job, check health and watch for a spot notice."""
         repeat(self._state_client.poll, self._state_client.poll_seconds, self._state_client.wake)
         repeat(self._step, lambda: 0, pause_after_failure=2)
         repeat(self._check_health, lambda: _HEALTH_SECONDS / self._clock.pace)
@@ -80,8 +90,9 @@ class Runner:
     def _open_event_log(self, job_id: str) -> NodeLog:
         return NodeLog(self._agent.aws, self._log_group, f"{job_id}/gpuyard/{self._node}")
 
-    def _tell(self, job: Job, line: str) -> None:
-        self._events.submit(lambda: self._event_log(job.id).write(f"gpuyard: {line}"))
+    def _log_event(self, job: Job, line: str) -> None:
+        """Writes one of gpuyard's own lines to the job's log, without waiting for CloudWatch."""
+        self._events.submit(lambda: self._event_log(job.id).write(GPUYARD_LINE_PREFIX + line))
 
     def _check_health(self) -> None:
         if self._state_client.live:
@@ -91,38 +102,51 @@ class Runner:
         if self._state_client.live and self._spot_notice is None:
             self._spot_notice = spot_notice()
 
-    def _trouble(self, look_afresh: bool) -> Trouble | None:
-        if fault := self._health.check() if look_afresh else self._health.fault:
+    def _disruption(self, check_health: bool = False) -> Disruption | None:
+        """Returns why this node cannot run ranks now: a fault, a spot notice or a stop request."""
+        if fault := self._health.check() if check_health else self._health.fault:
             return "unfit", fault
         if self._spot_notice:
             return "spot", self._spot_notice
         return ("stop", f"the pool is being parked: {stop.reason}") if (stop := self._agent.stop) else None
 
     def _step(self) -> None:
-        if self._system.path(_PART_FILE).exists():
-            part = codec.decode(Part, self._system.path(_PART_FILE).read_text())
-            return self._see_through(part, self._workspace(part.job).processes(f"attempt-{part.attempt}"))
-        self._give_node_up_if_unfit()
+        """Resumes an attempt that was running when the agent restarted, or else takes the job's next step."""
+        if self._system.path(_ATTEMPT_FILE).exists():
+            part = codec.decode(NodeAttempt, self._system.path(_ATTEMPT_FILE).read_text())
+            return self._supervise(part, self._workspace(part.job).processes(f"attempt-{part.attempt}"))
+        self._fail_node_if_unhealthy()
         if live := self._state_client.live:
             try:
-                self._serve(live.job, live.progress)
-            except _UnwantedError:
+                self._follow_progress(live.job, live.progress)
+            except _JobEndedError:
                 return None
         return self._state_client.await_change(1)
 
-    def _give_node_up_if_unfit(self) -> None:
-        """Only between attempts, since a failed node is terminated with whatever it has not uploaded."""
+    def _fail_node_if_unhealthy(self) -> None:
+        """Reports an unhealthy node as failed.
+
+        This is done only between attempts, because a failed node is terminated with whatever it has not uploaded.
+        """
         if self._health.fault and self._agent.boot_report.status == "ready":
             self._on_failed(replace(self._agent.boot_report, status="failed", detail=self._health.fault))
 
     def _workspace(self, job: Job) -> JobWorkspace:
-        def go_on() -> None:
+        def check_wanted() -> None:
             if (live := self._state_client.live) is None or live.job.id != job.id:
-                raise _UnwantedError
+                raise _JobEndedError
 
-        return JobWorkspace(self._config, self._system, self._agent.aws, job, go_on)
+        return JobWorkspace(
+            config=self._config,
+            system=self._system,
+            accelerator=self._agent.accelerator,
+            aws=self._agent.aws,
+            job=job,
+            check_wanted=check_wanted,
+        )
 
-    def _serve(self, job: Job, progress: Progress) -> None:
+    def _follow_progress(self, job: Job, progress: Progress) -> None:
+        """Prepares for the current attempt, starts it if this node is on its roster, or reports why it does not."""
         if self._readiness.key != (job.id, progress.attempt):
             self._readiness = _Readiness((job.id, progress.attempt))
         ready, report = self._readiness, functools.partial(self._state_client.report, job, progress.attempt)
@@ -134,27 +158,30 @@ class Runner:
         roster = ready.roster if ready.roster and self._node in ready.roster.nodes else None
         if progress.phase != "waiting" and roster is None:
             return report(detail="spare")
-        if ready.secrets is None and not ready.broken and not self._trouble(False):
+        if ready.secrets is None and not ready.broken and not self._disruption():
             self._get_ready(job, progress, ready)
-            # Much may have happened meanwhile.
-            if ready.secrets is not None and progress.phase == "waiting" and not self._trouble(False):
+            # Preparing can take long, so the job's progress is read again before anything else is done.
+            if ready.secrets is not None and progress.phase == "waiting" and not self._disruption():
                 report(state="ready")
             return self._state_client.hurry()
-        interruption, detail = self._trouble(False) or (None, str(ready.broken or ""))
-        if roster and (detail or progress.phase != "running"):
-            return report(state="exited", interruption=interruption or ("unfit" if detail else None), detail=detail)
+        interruption, detail = self._disruption() or (None, str(ready.broken or ""))
+        is_blocked = interruption is not None or ready.broken is not None
+        if roster and (is_blocked or progress.phase != "running"):
+            return report(state="exited", interruption=interruption or ("unfit" if is_blocked else None), detail=detail)
         if roster:
-            return self._take_part(job, progress.attempt, roster, ready.secrets or {})
+            return self._start_attempt(job, progress.attempt, roster, ready.secrets or {})
         if ready.broken:
             failure = replace(ready.broken.failure, node=self._node) if isinstance(ready.broken, BuildError) else None
             return report(state="broken", detail=detail, failure=failure)
-        return report(state="preparing" if detail else "ready", detail=detail)
+        return report(state="preparing" if is_blocked else "ready", detail=detail)
 
     def _get_ready(self, job: Job, progress: Progress, ready: _Readiness) -> None:
+        """Prepares the workspace, with retries. The outcome is recorded in `ready`, or as a fault of the node."""
+
         def on_step(step: str) -> None:
             self._state_client.report(job, progress.attempt, detail=step)
 
-        workspace, give_up_at = self._workspace(job), self._clock.monotonic() + _RETRIED_FOR
+        workspace, deadline = self._workspace(job), self._clock.monotonic() + _RETRY_TIMEOUT
         for tries in itertools.count(1):
             try:
                 on_step("checking its health")
@@ -168,23 +195,28 @@ class Runner:
                 ready.secrets = workspace.read_secrets()
                 return
             except (NodeError, BotoCoreError, ClientError, OSError, EOFError) as error:
-                problem = error if isinstance(error, NodeError) else NodeError(f"it cannot be set up: {error}")
-            # At first the person is most likely waiting for the answer. Later, weeks of training are worth patience.
+                problem = (
+                    error
+                    if isinstance(error, NodeError)
+                    else NodeError(f"the node cannot be prepared for the job: {error}")
+                )
+            # The first attempt fails fast, because the user is probably waiting for the answer. Later attempts retry
+            # for longer, because weeks of training may be at stake.
             is_final = tries >= _TRIES or isinstance(problem, BuildError)
-            if is_final if progress.attempt == 1 else self._clock.monotonic() >= give_up_at:
+            if is_final if progress.attempt == 1 else self._clock.monotonic() >= deadline:
                 ready.broken = problem
                 return
             if tries >= _TRIES and (live := self._state_client.live) and live.progress.any_ready:
-                self._health.condemn(f"the job {job.spec.name} starts on other nodes, but not here: {problem}")
+                self._health.mark_unhealthy(f"the job {job.spec.name} starts on other nodes, but not here: {problem}")
                 return
             on_step(f"trying again: {problem}"[:300])
             self._clock.sleep(_PAUSE_SECONDS)
-            workspace.go_on()
+            workspace.check_wanted()
 
-    def _take_part(self, job: Job, attempt: int, roster: Roster, secrets: dict[str, str]) -> None:
-        part = Part(job, attempt, roster.nodes.index(self._node), time.time())
+    def _start_attempt(self, job: Job, attempt: int, roster: Roster, secrets: dict[str, str]) -> None:
+        part = NodeAttempt(job, attempt, roster.nodes.index(self._node), time.time())
         self._agent.has_unsaved_work = True
-        self._system.write(_PART_FILE, codec.encode(part), mode=0o600)
+        self._system.write(_ATTEMPT_FILE, codec.encode(part), mode=0o600)
         processes = self._workspace(job).start(
             f"attempt-{attempt}",
             "node",
@@ -194,24 +226,33 @@ class Runner:
             address=roster.address,
             port=roster.port,
         )
-        self._see_through(part, processes)
+        self._supervise(part, processes)
 
-    def _see_through(self, part: Part, processes: Processes) -> None:
+    def _supervise(self, part: NodeAttempt, processes: Processes) -> None:
+        """Saves the attempt's checkpoints and ships its output until the attempt is over."""
         job, workspace = part.job, self._workspace(part.job)
         attempt = Attempt(
-            part, self._config.gpus, processes, self._state_client, self._clock, self._trouble, self._health.condemn
+            part=part,
+            ranks=self._agent.accelerator.ranks_per_node(),
+            processes=processes,
+            state_client=self._state_client,
+            clock=self._clock,
+            disruption=self._disruption,
+            mark_unhealthy=self._health.mark_unhealthy,
         )
         if job.spec.storage.lustre:
             folder = workspace.checkpoints if part.node_rank < _LUSTRE_WATCHERS else None
             saver = Saver(self._system, self._clock, folder, part.started_at)
         else:
             terms = MirrorTerms(
-                job.spec.storage.deletions,
-                attempt.is_sound,
-                lambda t: self._tell(job, f"warning: {t}"),
-                processes.folder / "lost",
+                deletions=job.spec.storage.deletions,
+                is_healthy=attempt.is_healthy,
+                warn=lambda warning: self._log_event(job, f"warning: {warning}"),
+                loss_note=processes.folder / "lost",
             )
-            saver = MirrorSaver(self._system, self._clock, workspace.checkpoint_mirror(), part.started_at, terms)
+            saver = MirrorSaver(
+                self._system, self._clock, workspace.checkpoint_mirror(), started_at=part.started_at, terms=terms
+            )
         stream = LogStream(self._agent.aws, self._log_group, f"{job.id}/node-{part.node_rank}/{self._node}")
         shipper = OutputShipper(stream, processes.folder / launcher.OUTPUT)
         saver.start()
@@ -224,4 +265,4 @@ class Runner:
         finally:
             shipper.drain()
             saver.close()
-        self._system.path(_PART_FILE).unlink()
+        self._system.path(_ATTEMPT_FILE).unlink()

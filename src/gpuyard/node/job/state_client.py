@@ -10,52 +10,56 @@ from dataclasses import replace
 from typing import Any
 
 from gpuyard.node.job.leader import Leader
-from gpuyard.node.job.table_load import Turns, sized_for_table
+from gpuyard.node.job.table_load import RequestSchedule, sized_for_table
 from gpuyard.state.job_records import Job, JobSnapshot, Progress, Roster, RunnerReport
 from gpuyard.state.records import PoolNotice
 from gpuyard.state.table import StateTable
 from gpuyard.util.durations import DAY
 
 _POLL_SECONDS = 2
-# While all is well. The calls are most of the CPU time that the agent takes from the job.
+# Polling is slower while the job runs normally, because the calls are most of the CPU time that the agent uses.
 _RUNNING_POLL_SECONDS = 5
-# Between attempts every GPU of the pool stands still.
+# Polling is fast between attempts, because every GPU of the pool is idle then.
 _WAITING_POLL_SECONDS = 0.3
 _REPORT_SECONDS = 4
 _POOL_SIZE_SECONDS = 30
-# The leader's query also reads the reports of the nodes that are gone, until DynamoDB has expired them.
+# Reports expire soon, because the leader's query also reads those of terminated nodes until DynamoDB removes them.
 _REPORT_KEPT_FOR = DAY
 
 
 class JobStateClient:
-    """`poll` only ever waits for DynamoDB, so that a node whose GPU or disk hangs is still heard.
+    """Reads the pool's job and its progress from the state table, and writes this node's report.
 
-    It has three kinds of request, each with its own due time: reading the `Job`, reading an attempt's `Roster`, and
-    the exchange, in which it sends the node's report and reads the job's `Progress`.
+    It makes three kinds of request, each with its own due time: reading the `Job`, reading an attempt's `Roster`, and
+    the exchange, in which it sends the node's report and reads the job's `Progress`. `poll` waits only for DynamoDB, so
+    a node whose GPU or disk hangs still reports.
     """
 
     def __init__(self, table: StateTable, pool: str, node: str, address: Callable[[], str], leader: Leader) -> None:
         self._table, self._pool, self._node, self._address, self._leader = table, pool, node, address, leader
-        # None until it has been read, and while the pool has never had a job.
+        # The snapshot is None until the job has been read, and while the pool has never had a job.
         self.snapshot: JobSnapshot | None = None
         self.wake, self._changed = threading.Event(), threading.Event()
         self._job: Job | None = None
         self._roster: Roster | None = None
         self._report: RunnerReport | None = None
         self._sent: tuple[RunnerReport | None, float] = (None, 0)
-        self._turns, self._nodes_asked_for, self._is_hurried = Turns(), 0, False
-        # By the monotonic clock, and infinite while the request is not planned.
+        self._schedule, self._nodes_asked_for, self._is_hurried = RequestSchedule(), 0, False
+        # Due times are by the monotonic clock, and infinite while the request is not scheduled.
         self._job_due, self._pool_size_due, self._exchange_due, self._roster_due = 0.0, 0.0, math.inf, math.inf
 
     @property
     def live(self) -> JobSnapshot | None:
+        """The latest snapshot, or None unless the pool has a job that has not ended."""
         snapshot = self.snapshot
         return snapshot if snapshot and snapshot.is_live else None
 
     def poll_seconds(self) -> float:
+        """Returns the time until the next request is due."""
         return max(min(self._job_due, self._exchange_due, self._roster_due) - time.monotonic(), 0)
 
     def await_change(self, seconds: float) -> None:
+        """Waits until the snapshot or the roster changes, for `seconds` at most."""
         self._changed.wait(seconds)
         self._changed.clear()
 
@@ -64,15 +68,15 @@ class JobStateClient:
         self._is_hurried = True
         self.wake.set()
 
-    def report(self, job: Job, attempt: int, **facts: Any) -> None:
-        """Replaces all that was reported before."""
-        report = RunnerReport(f"{job.id}/{self._node}", self._address(), attempt=attempt, **facts)
+    def report(self, job: Job, attempt: int, **fields: Any) -> None:
+        """Replaces this node's entire report. The next exchange sends it."""
+        report = RunnerReport(f"{job.id}/{self._node}", self._address(), attempt=attempt, **fields)
         earlier, self._report = self._report, report
-        if _news(earlier) != _news(report):
+        if _without_volatile_fields(earlier) != _without_volatile_fields(report):
             self.hurry()
 
     def roster(self, name: str) -> Roster | None:
-        """None until this node has had its turn to read it."""
+        """Returns the roster of that name, or None until this node has had its turn to read it."""
         roster = self._roster
         return roster if roster and roster.name == name else None
 
@@ -89,7 +93,7 @@ class JobStateClient:
             )
             raise
         finally:
-            self._plan()
+            self._schedule_requests()
 
     def _poll(self) -> None:
         if self._job_due <= time.monotonic():
@@ -97,32 +101,32 @@ class JobStateClient:
             self._job_due = math.inf
         if self._is_hurried:
             self._is_hurried = False
-            self._exchange_due = min(self._exchange_due, self._turns.exchange_at(time.monotonic(), 0))
+            self._exchange_due = min(self._exchange_due, self._schedule.exchange_at(time.monotonic(), 0))
         if self._exchange_due <= time.monotonic():
             self._exchange()
             self._exchange_due = math.inf
         if self._missing_roster():
-            self._roster_due = min(self._roster_due, self._turns.roster_read_at(time.monotonic()))
+            self._roster_due = min(self._roster_due, self._schedule.roster_read_at(time.monotonic()))
         if self._roster_due <= time.monotonic():
             self._read_roster()
             self._roster_due = math.inf
 
-    def _plan(self) -> None:
+    def _schedule_requests(self) -> None:
         now, within, live = time.monotonic(), self._usual_interval(), self.live
-        exchange_at = self._turns.exchange_at(now, within)
+        exchange_at = self._schedule.exchange_at(now, within)
         # The leader acts on a cancel for all, so it reads the job as often as the reports.
         is_leader = live is not None and live.progress.leader == self._node
-        self._job_due = min(self._job_due, exchange_at if is_leader else self._turns.job_read_at(now, within))
+        self._job_due = min(self._job_due, exchange_at if is_leader else self._schedule.job_read_at(now, within))
         self._exchange_due = min(self._exchange_due, exchange_at)
 
     def _usual_interval(self) -> float:
         if (live := self.live) is None:
             return _POLL_SECONDS
         if live.progress.phase == "running":
-            return _RUNNING_POLL_SECONDS if self._is_untroubled() else _POLL_SECONDS
+            return _RUNNING_POLL_SECONDS if self._is_running_normally() else _POLL_SECONDS
         return _WAITING_POLL_SECONDS
 
-    def _is_untroubled(self) -> bool:
+    def _is_running_normally(self) -> bool:
         report = self._report
         return report is not None and report.state == "running" and not (report.failure or report.interruption)
 
@@ -137,9 +141,10 @@ class JobStateClient:
             self._is_hurried = True
         # The notice can lag behind a new job by a minute. A job that has ended counts only without a notice.
         job_nodes = job.nodes if job and (job.result is None or not self._nodes_asked_for) else 0
-        self._turns.pool_nodes = max(self._nodes_asked_for, job_nodes)
+        self._schedule.pool_nodes = max(self._nodes_asked_for, job_nodes)
 
     def _exchange(self) -> None:
+        """Sends this node's report, reads the job's progress, and advances the job if this node is the leader."""
         job, known = self._job, self.snapshot
         if job is None or (known and known.job == job and not known.is_live):
             return
@@ -153,7 +158,7 @@ class JobStateClient:
             self._changed.set()
 
     def _missing_roster(self) -> str:
-        """The name of the current attempt's roster, if it has not been read yet."""
+        """Returns the name of the current attempt's roster if it has not been read yet, and otherwise ""."""
         name = live.progress.roster if (live := self.live) else ""
         return "" if self.roster(name) else name
 
@@ -166,14 +171,14 @@ class JobStateClient:
         report, (sent, sent_at), now = self._report, self._sent, time.monotonic()
         if report is None or not report.name.startswith(f"{job.id}/"):
             return
-        # The leader names the one node whose failure explains the attempt's end.
-        is_named = self.snapshot is not None and self._node in self.snapshot.progress.reason
-        report = sized_for_table(replace(report, at=time.time()), in_full=is_named or self._turns.is_small_pool)
-        if _news(report) != _news(sent) or now - sent_at >= _REPORT_SECONDS - 0.5:
+        # In a large pool, only the node that the leader blames for the attempt's end sends its full traceback.
+        is_blamed = self.snapshot is not None and self.snapshot.progress.reason_is_about(self._node)
+        report = sized_for_table(replace(report, at=time.time()), in_full=is_blamed or self._schedule.is_small_pool)
+        if _without_volatile_fields(report) != _without_volatile_fields(sent) or now - sent_at >= _REPORT_SECONDS - 0.5:
             self._table.put(report, expires_at=time.time() + _REPORT_KEPT_FOR)
             self._sent = report, now
 
 
-def _news(report: RunnerReport | None) -> RunnerReport | None:
-    """Without what changes all the time, and can wait for the next heartbeat."""
+def _without_volatile_fields(report: RunnerReport | None) -> RunnerReport | None:
+    """Returns the report without the fields that change all the time, and can wait for the next regular report."""
     return report and replace(report, at=0, quiet_seconds=0, saved_through=0)

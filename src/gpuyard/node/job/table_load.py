@@ -17,7 +17,7 @@ from gpuyard.util import codec
 # Up to this size, a pool stays under the limits without taking turns or shortening its reports.
 SMALL_POOL_NODES = 16
 
-# The rates are for the whole pool. They leave room for the leader's reads, and for turns that fall close together.
+# The rates are for the entire pool. They leave room for the leader's reads, and for turns that fall close together.
 # An exchange is one report written, and one `Progress` of up to two read units.
 _EXCHANGES_PER_SECOND = 400
 # A `Job` can take up to 16 read units, and a node cannot know the size of the next one before it has read it.
@@ -28,13 +28,14 @@ _ROSTER_NODES_PER_UNIT = 175
 _WRITE_UNIT_BYTES = 1024
 # With the rest of a `Progress`, a traceback of this size still takes only two read units.
 _FULL_REPORT_BYTES = 6 * 1024
-# The item's attribute names, partition key, format and expiry. The record's name is in the sort key too.
+# This allows for the item's attribute names, partition key, format and expiry. The record's name is counted separately,
+# because it is in the sort key too.
 _ITEM_OVERHEAD_BYTES = 64
 
 
 @dataclass
-class Turns:
-    """When this node may make its requests: once in each period, at a point in it that is chosen at random."""
+class RequestSchedule:
+    """When this node may make its requests: once in each period, at an offset that is chosen at random."""
 
     pool_nodes: int = 0
     _offset: float = field(default_factory=random.random)
@@ -44,17 +45,17 @@ class Turns:
         return self.pool_nodes <= SMALL_POOL_NODES
 
     def exchange_at(self, now: float, within: float) -> float:
-        return self._turn(now, within, self.pool_nodes / _EXCHANGES_PER_SECOND)
+        return self._turn_within(now, within, self.pool_nodes / _EXCHANGES_PER_SECOND)
 
     def job_read_at(self, now: float, within: float) -> float:
-        return self._turn(now, within, self.pool_nodes / _JOB_READS_PER_SECOND)
+        return self._turn_within(now, within, self.pool_nodes / _JOB_READS_PER_SECOND)
 
     def roster_read_at(self, now: float) -> float:
         units = math.ceil(self.pool_nodes / _ROSTER_NODES_PER_UNIT) * self.pool_nodes
-        return now if units <= _ROSTER_UNITS_PER_SECOND else self._turn(now, 0, units / _ROSTER_UNITS_PER_SECOND)
+        return now if units <= _ROSTER_UNITS_PER_SECOND else self._turn_within(now, 0, units / _ROSTER_UNITS_PER_SECOND)
 
-    def _turn(self, now: float, within: float, period: float) -> float:
-        """The last turn in the next `within` seconds, or the first one after them if there is none."""
+    def _turn_within(self, now: float, within: float, period: float) -> float:
+        """Returns the last turn in the next `within` seconds, or the first one after them if there is none."""
         if self.is_small_pool:
             return now + within
         next_turn = math.floor(now / period - self._offset) + 1
@@ -63,7 +64,7 @@ class Turns:
 
 
 def sized_for_table(report: RunnerReport, *, in_full: bool) -> RunnerReport:
-    """The report as it is to be written. What is left out of a traceback is still in the job's log."""
+    """Returns the report cut to the size that may be written. The rest of a traceback is still in the job's log."""
     full = _cut_to(report, _FULL_REPORT_BYTES)
     if in_full or _item_bytes(full) <= _WRITE_UNIT_BYTES:
         return full
@@ -89,5 +90,5 @@ def _cut_to(report: RunnerReport, limit: int) -> RunnerReport:
 
 
 def _shorter(text: str) -> str:
-    """Never empty unless it was, since the leader acts on whether there is a problem."""
+    """Cuts a quarter off the text. It never empties it, because the leader acts on whether there is a problem."""
     return text[: max(len(text) * 3 // 4, 1)]

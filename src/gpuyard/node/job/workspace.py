@@ -1,4 +1,4 @@
-"""What a job needs on a node before it can start: its code, its environment, its data and its secrets."""
+"""Prepares what a job needs on a node before it can start: its code, its environment, its data and its secrets."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from botocore.exceptions import ClientError
 
 from gpuyard.aws.clients import Aws, error_code
 from gpuyard.hardware.sagemaker import ecr_registry
-from gpuyard.node.boot import node_variables
+from gpuyard.node.accelerators.interface import Accelerator
 from gpuyard.node.checkpoints.mirror import Asides, Mirror
 from gpuyard.node.config import JOB_UID, JOB_USER, LOCAL_DISKS, NodeConfig
+from gpuyard.node.environment import node_variables
 from gpuyard.node.job.processes import Container, Processes
 from gpuyard.node.system import CommandError, NodeError, System
 from gpuyard.runtime import launcher
@@ -30,14 +31,16 @@ from gpuyard.util.clock import Clock
 from gpuyard.util.durations import HOUR, MINUTE
 from gpuyard.util.names import CLUSTER_TAG, LUSTRE_MOUNT_POINT
 
-_OWN_FOLDER = "/var/lib/gpuyard"
+_STATE_FOLDER = "/var/lib/gpuyard"
 _OWNER = f"{JOB_UID}:{JOB_UID}"
 _ENVIRONMENTS_KEPT = 3
-_BUILD_LIMIT = 2 * HOUR
+_BUILD_TIMEOUT = 2 * HOUR
 _IMPORT_TIMEOUT = 10 * MINUTE
 
 
 class BuildError(NodeError):
+    """The job's Python environment cannot be built. `failure` holds the last lines of the build's output."""
+
     def __init__(self, problem: str, failure: Failure) -> None:
         super().__init__(problem)
         self.failure = failure
@@ -45,37 +48,52 @@ class BuildError(NodeError):
 
 @dataclass
 class JobWorkspace:
+    """One job's folders on this node, and the steps that fill them."""
+
     config: NodeConfig
     system: System
+    accelerator: Accelerator
     aws: Aws
     job: Job
-    # Raises once the job is no longer wanted.
-    go_on: Callable[[], None] = lambda: None
+    # Long steps call this regularly. It raises once the job has ended, which aborts the step.
+    check_wanted: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
-        spec, own = self.job.spec, self.system.path(_OWN_FOLDER)
-        self.folder, self._home = own / "jobs" / self.job.id, self.system.path(f"/home/{JOB_USER}")
-        self._environment = own / "environments" / spec.environment_key if spec.environment_key else None
+        spec, state_folder = self.job.spec, self.system.path(_STATE_FOLDER)
+        self.folder, self._home = state_folder / "jobs" / self.job.id, self.system.path(f"/home/{JOB_USER}")
+        self._environment = state_folder / "environments" / spec.environment_key if spec.environment_key else None
         local = self.system.path(LOCAL_DISKS)
-        self._data = self.system.path(LUSTRE_MOUNT_POINT) if spec.storage.lustre else own / "data"
+        self._data = self.system.path(LUSTRE_MOUNT_POINT) if spec.storage.lustre else state_folder / "data"
         if not spec.storage.lustre and local.is_mount():
             self._data = local / "gpuyard"
         self.checkpoints = self._data / "checkpoints" / spec.name
         self._datasets = {name: self._data / "datasets" / name for name in spec.storage.datasets}
 
     def processes(self, step: str) -> Processes:
+        """Returns the handle on one run of the launcher, such as `attempt-1`, whether or not it has been started."""
         return Processes(self.system, self.folder / step, in_container=self.job.spec.image is not None)
 
     def _mirror(self, bucket: str, prefix: str, folder: Path, asides: Asides | None = None) -> Mirror:
         ledger = self._data / "ledgers" / folder.relative_to(self._data)
-        return Mirror(self.aws.s3, bucket, f"{prefix}/" if prefix else "", folder, ledger, asides)
+        return Mirror(
+            self.aws.s3,
+            bucket=bucket,
+            prefix=f"{prefix}/" if prefix else "",
+            folder=folder,
+            ledger=ledger,
+            asides=asides,
+        )
 
     def checkpoint_mirror(self) -> Mirror:
+        """Returns the mirror between the job's checkpoint folder and S3."""
         storage, name = self.job.spec.storage, self.job.spec.name
-        asides = Asides(f"{storage.prefix}/work/interrupted/{name}/", f"{storage.prefix}/work/deleted/{name}/")
+        asides = Asides(
+            interrupted=f"{storage.prefix}/work/interrupted/{name}/", deleted=f"{storage.prefix}/work/deleted/{name}/"
+        )
         return self._mirror(storage.bucket, f"{storage.prefix}/checkpoints/{name}", self.checkpoints, asides)
 
-    def start(self, step: str, mode: str, values: Mapping[str, str], **place: int | str) -> Processes:
+    def start(self, step: str, mode: str, secret_values: Mapping[str, str], **rendezvous: int | str) -> Processes:
+        """Starts the launcher in one of its modes. `rendezvous` holds the plan's fields that connect the nodes."""
         spec = self.job.spec
         datasets = {name: str(folder) for name, folder in self._datasets.items()}
         plan = launcher.Plan(
@@ -84,21 +102,25 @@ class JobWorkspace:
             variables=spec.env | job_variables(spec.name, str(self.checkpoints), datasets),
             secrets=list(spec.secrets),
             environment=str(self._environment) if self._environment else None,
-            processes=self.config.gpus,
+            processes=self.accelerator.ranks_per_node(),
             efa=bool(self.config.efa_devices),
-            **place,  # type: ignore[arg-type]
+            **rendezvous,  # type: ignore[arg-type]
         )
         volumes = (self.folder, self._data, self._home)
-        container = Container(spec.image, volumes, node_variables(self.config)) if spec.image else None
+        container = (
+            Container(spec.image, volumes, node_variables(self.config, self.accelerator)) if spec.image else None
+        )
         processes = self.processes(step)
-        processes.start(mode, plan, values, self._home, container)
+        processes.start(
+            mode, plan, secrets=secret_values, home=self._home, accelerator=self.accelerator, container=container
+        )
         return processes
 
     def prepare(self, on_step: Callable[[str], None]) -> None:
-        """Once for each job, and safe to repeat."""
+        """Unpacks the code, builds the environment and copies the datasets, once for each job. It is safe to repeat."""
         if (self.folder / "prepared").exists():
             return
-        self._clear_away_earlier_jobs()
+        self._remove_earlier_jobs()
         self._home.mkdir(parents=True, exist_ok=True)
         self._data.mkdir(parents=True, exist_ok=True)
         self._unpack_code()
@@ -111,47 +133,54 @@ class JobWorkspace:
         for name, uri in () if self.job.spec.storage.lustre else self.job.spec.storage.datasets.items():
             on_step(f"copying the dataset {name}")
             bucket, _, prefix = uri.removeprefix("s3://").partition("/")
-            self._mirror(bucket, prefix.strip("/"), self._datasets[name]).restore(self.go_on)
+            self._mirror(bucket, prefix.strip("/"), self._datasets[name]).restore(self.check_wanted)
         (self.folder / "prepared").touch()
 
     def await_import(self, since: float, clock: Clock) -> None:
-        """Until Lustre shows every object that a SageMaker job has written since then."""
-        give_up_at = clock.now() + _IMPORT_TIMEOUT
-        while missing := self.checkpoint_mirror().not_here(since):
-            if clock.now() > give_up_at:
-                raise NodeError(f"{missing[0]} is in S3, but has not reached Lustre. Look at the file system's links")
-            self.go_on()
+        """Waits until Lustre has imported every checkpoint that a SageMaker job has written since `since`."""
+        deadline = clock.now() + _IMPORT_TIMEOUT
+        while missing := self.checkpoint_mirror().missing_locally(since):
+            if clock.now() > deadline:
+                raise NodeError(
+                    f"{missing[0]} is in S3, but has not reached Lustre. "
+                    "Check the file system's data repository associations in the FSx console"
+                )
+            self.check_wanted()
             clock.sleep(5)
 
     def restore(self) -> None:
-        """Before each attempt, since the ranks may have moved and other nodes have written."""
+        """Updates the checkpoint folder before an attempt, since ranks may have moved and other nodes have written."""
         if self.job.spec.storage.lustre:
             self.checkpoints.mkdir(exist_ok=True)
         else:
-            self.checkpoint_mirror().restore(self.go_on)
-        # What comes from S3 belongs to root. On Lustre another node may be changing or deleting the same files.
+            self.checkpoint_mirror().restore(self.check_wanted)
+        # Files that come from S3 belong to root. A failure is ignored, because on Lustre another node may be changing
+        # or deleting the same files.
         self.system.succeeds("chown", "-hR", "--from=0", _OWNER, self.checkpoints, timeout=600)
 
     def read_secrets(self) -> dict[str, str]:
-        values = {}
+        """Fetches the job's secrets from Secrets Manager, and returns their values by variable name."""
+        secret_values = {}
         for variable, arn in self.job.spec.secrets.items():
             try:
-                answer = self.aws.client("secretsmanager", arn.split(":")[3]).get_secret_value(SecretId=arn)
+                response = self.aws.client("secretsmanager", arn.split(":")[3]).get_secret_value(SecretId=arn)
             except ClientError as error:
                 fix = f"Tag it {CLUSTER_TAG}={self.config.cluster}, or allow it in the pool's `policies`"
                 raise NodeError(f"the secret of {variable} cannot be read ({error_code(error)}). {fix}") from None
-            if "\0" in answer.get("SecretString", "\0"):
+            if "\0" in response.get("SecretString", "\0"):
                 raise NodeError(f"the secret of {variable} is binary, and a variable holds only text")
-            values[variable] = answer["SecretString"]
-        return values
+            secret_values[variable] = response["SecretString"]
+        return secret_values
 
-    def _clear_away_earlier_jobs(self) -> None:
-        """Their attempts were settled, so all that they had to save is in S3."""
+    def _remove_earlier_jobs(self) -> None:
+        """Deletes earlier jobs' files and old environments. Their attempts are over, so their checkpoints are in S3."""
         folders = [each for each in self.folder.parent.glob("*") if each != self.folder]
         if not self.job.spec.storage.lustre:
-            places = ("checkpoints/*", "ledgers/checkpoints/*")
-            folders += [each for place in places for each in self._data.glob(place) if each.name != self.job.spec.name]
-        others = (each for each in self.system.path(_OWN_FOLDER).glob("environments/*") if each != self._environment)
+            patterns = ("checkpoints/*", "ledgers/checkpoints/*")
+            folders += [
+                each for pattern in patterns for each in self._data.glob(pattern) if each.name != self.job.spec.name
+            ]
+        others = (each for each in self.system.path(_STATE_FOLDER).glob("environments/*") if each != self._environment)
         folders += sorted(others, key=lambda each: -each.stat().st_mtime)[_ENVIRONMENTS_KEPT - 1 :]
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -165,43 +194,45 @@ class JobWorkspace:
         code.mkdir(parents=True)
         body = self.aws.s3.get_object(Bucket=spec.storage.bucket, Key=spec.code_key)["Body"]
         with tarfile.open(fileobj=body, mode="r|gz") as archive:
-            # Python 3.10 has had the filter only since its twelfth release.
+            # Python 3.10 has had the extraction filter only since 3.10.12.
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(code)
         self.system.run("chown", "-hR", _OWNER, code)
 
     def _pull(self, image: str) -> None:
+        """Pulls the job's container image, after logging in if the registry is ECR."""
         with tempfile.TemporaryDirectory(dir=self.system.path("/run/gpuyard")) as settings:
             options = []
             if ecr := ecr_registry(image):
-                (grant,) = self.aws.client("ecr", ecr[1]).get_authorization_token()["authorizationData"]
-                login = {"auths": {ecr[0]: {"auth": grant["authorizationToken"]}}}
+                (authorization,) = self.aws.client("ecr", ecr[1]).get_authorization_token()["authorizationData"]
+                login = {"auths": {ecr[0]: {"auth": authorization["authorizationToken"]}}}
                 Path(settings, "config.json").write_text(json.dumps(login))
                 options = ["--config", settings]
             pool = ThreadPoolExecutor(1)
-            pull = pool.submit(self.system.run, "docker", *options, "pull", "--quiet", image, timeout=_BUILD_LIMIT)
+            pull = pool.submit(self.system.run, "docker", *options, "pull", "--quiet", image, timeout=_BUILD_TIMEOUT)
             pool.shutdown(wait=False)
             while wait([pull], timeout=0.2).not_done:
-                self.go_on()
+                self.check_wanted()
             try:
                 pull.result()
             except CommandError as error:
                 raise NodeError(f"the image {image} cannot be pulled: {error}") from None
 
     def _build(self) -> None:
+        """Runs the launcher's `prepare` mode, which installs requirements.txt and checks that there is PyTorch."""
         if self._environment:
             self._environment.mkdir(parents=True, exist_ok=True)
             self.system.run("chown", _OWNER, self._environment)
         build = self.start(f"build-{secrets.token_hex(4)}", "prepare", self.read_secrets())
-        give_up_at = time.monotonic() + _BUILD_LIMIT
-        with contextlib.ExitStack() as on_giving_up:
-            on_giving_up.callback(build.kill)
+        deadline = time.monotonic() + _BUILD_TIMEOUT
+        with contextlib.ExitStack() as on_abort:
+            on_abort.callback(build.kill)
             while build.is_alive:
-                self.go_on()
-                if time.monotonic() > give_up_at:
+                self.check_wanted()
+                if time.monotonic() > deadline:
                     raise NodeError("installing requirements.txt took over two hours. Use an --image")
                 time.sleep(0.03)
-            on_giving_up.pop_all()
+            on_abort.pop_all()
         if build.status:
             failure = build.own_failure(launcher.OUTPUT, launcher.TORCHRUN_OUTPUT)
-            raise BuildError("its environment cannot be made", failure)
+            raise BuildError("its environment cannot be built", failure)

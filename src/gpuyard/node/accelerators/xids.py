@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-# Those for which EKS and PCS take a node out. Others, such as 13, 31 and 43, are the program's own faults.
+# EKS and PCS take a node out of service for these codes. Others, such as 13, 31 and 43, are the program's own errors.
 FATAL_XIDS = frozenset((46, 48, 54, 62, 63, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 151, 155, 156, 158))
-# Blackwell's NVLink errors. Each message says whether it is "Fatal" or "Nonfatal".
+# These are Blackwell's NVLink errors. Each message says whether it is "Fatal" or "Nonfatal".
 _NVLINK_XIDS = range(144, 151)
-# Reports each change of what the driver wants done to recover a GPU, also the change back to nothing.
+# This code reports each change of the recovery action that the driver wants for a GPU, including a change to none.
 _RECOVERY_XID = 154
 _NO_ACTION, _DRAIN_PEER_TRAFFIC = 0, 3
 
@@ -32,7 +32,7 @@ def draining_xid(kernel_log: str) -> str | None:
 
 
 def _recovery_actions(kernel_log: str) -> list[tuple[int, str]]:
-    """Each GPU's latest recovery action, as its number and a description."""
+    """Returns each GPU's latest recovery action, as its number and a description."""
     latest = {}
     for message in _XID.finditer(kernel_log):
         if int(message["code"]) == _RECOVERY_XID and (action := _NEW_ACTION.search(message["text"])):
