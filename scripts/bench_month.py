@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from gpuyard.hardware.prices import price
+from gpuyard.node.accelerators.interface import DeviceReading
 from gpuyard.node.activity import ActivityTracker
-from gpuyard.node.sensors import Gpu
 from gpuyard.profile import Teardown
 from gpuyard.util.durations import DAY, HOUR, MINUTE
 from tests.support.simulation import MONDAY, World
@@ -63,6 +63,10 @@ def minutes():
 
 
 class ScriptedSensors:
+    """Stands in for both the sensors and the accelerator of a node."""
+
+    device_name, device_count = "GPU", 8
+
     def __init__(self):
         self.phase, self.cpu, self.keystroke = NOTHING, 0, 0
 
@@ -71,8 +75,8 @@ class ScriptedSensors:
         self.cpu += (phase.cpu_cores + 0.1) * MINUTE
         self.keystroke += phase.typing
 
-    def gpus(self):
-        return [Gpu(self.phase.gpu_percent, 70_000, 50, 300)] * 8
+    def sample(self):
+        return [DeviceReading(self.phase.gpu_percent, 70_000, 50, 300)] * self.device_count
 
     def cpu_seconds(self):
         return self.cpu
@@ -91,7 +95,7 @@ class Gpuyard(World):
         super().__init__(Teardown().policy("demo"))
         self.pool = self.add_pool(nodes=NODES, node_usd=NODE_USD, boot_seconds=BOOT - MINUTE)
         self.sensors = ScriptedSensors()
-        self.tracker = ActivityTracker(self.sensors, 8, MONDAY)
+        self.tracker = ActivityTracker(self.sensors, accelerator=self.sensors, quiet_from=MONDAY)
 
     def report_of(self, pool, node):
         verdict = self.tracker.verdict(self.time)

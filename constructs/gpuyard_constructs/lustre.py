@@ -205,7 +205,7 @@ class LustreStorage(Construct):
         tier_is_token = Token.is_unresolved(tier)
         known_tier = None if tier is None else facts.DEFAULT_TIER if tier_is_token else int(tier)
         known_capacity = None if Token.is_unresolved(capacity) or (efa and tier_is_token) else int(capacity)
-        refuse(self, facts.objections(kind, known_capacity, known_tier, efa))
+        refuse(self, facts.lustre_problems(kind, known_capacity, known_tier, efa))
         for name in datasets:
             checked(self, "datasets", name, DATASET_NAME, allow_token=False)
         if len(datasets) > facts.MAX_DATASETS:

@@ -51,8 +51,10 @@ def test_with_only_an_old_cli_the_error_says_what_to_install(deploy_with):
 
 @pytest.mark.usefixtures("aws")
 def test_deploy_looks_for_the_cli_before_it_asks_or_changes_anything(tmp_path, monkeypatch):
-    monkeypatch.setattr(account, "synthesize", lambda _profile, out: (out / "manifest.json").write_text("{}"))
-    monkeypatch.setattr(account, "confirm", lambda question, **_: pytest.fail(f"It asked: {question}"))
+    monkeypatch.setattr(
+        "gpuyard.operations.deploy.synthesize", lambda _profile, out: (out / "manifest.json").write_text("{}")
+    )
+    monkeypatch.setattr("gpuyard.cli.terminal.confirm", lambda question, **_: pytest.fail(f"It asked: {question}"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with pytest.raises(OperationError, match="Deploying needs the CDK CLI"):

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from gpuyard.profile.findings import printable
+from gpuyard.runtime.contract import GPUYARD_LINE_PREFIX
 from gpuyard.util.errors import DeclinedError, InputError
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
@@ -58,7 +59,7 @@ def show(report: str, *, replacing: bool = False) -> None:
 def print_job_lines(lines: Iterable[str]) -> None:
     """Prints a job's own lines to standard output, and gpuyard's remarks on the job to standard error."""
     for line in lines:
-        if line.startswith("gpuyard: "):
+        if line.startswith(GPUYARD_LINE_PREFIX):
             say(line)
         else:
             # Tabs are kept, since scripts print tables with them.

@@ -23,7 +23,9 @@ EFA_CONNECTIONS = 1024
 MAX_EFA_DEVICES_PER_CLIENT = 8
 
 
-def objections(kind: LustreType, capacity_gib: int | None, tier: int | None, efa: bool) -> Iterator[ValidationProblem]:
+def lustre_problems(
+    kind: LustreType, capacity_gib: int | None, tier: int | None, efa: bool
+) -> Iterator[ValidationProblem]:
     """Yields each reason why FSx would reject this file system. A capacity of None is unknown, and is not checked."""
     if kind == "scratch":
         if tier is not None:

@@ -60,7 +60,7 @@ class Teardown(Section):
     checkpoint_grace: Annotated[str, times.duration(0, 2 * HOUR), ANY_TIME] = "10m"
     """How long working nodes get to save their work before they are parked."""
     dry_run: Annotated[Switch, ANY_TIME] = False
-    """Decide and alert, but park, wake and release only by hand."""
+    """Decide and alert, but park, wake and release only manually."""
 
     @classmethod
     def _expand(cls, data: Any) -> Any:

@@ -29,7 +29,7 @@ _NO_SCRATCH_2 = (
 def lustre_size(profile: Profile) -> Iterator[Finding]:
     """Checks that FSx offers this combination of type, capacity, throughput and EFA."""
     if lustre := profile.storage.lustre:
-        for error in fsx.objections(lustre.type, lustre.capacity_gib, lustre.throughput_per_tib, lustre.efa):
+        for error in fsx.lustre_problems(lustre.type, lustre.capacity_gib, lustre.throughput_per_tib, lustre.efa):
             yield Finding((*_LUSTRE, error.argument), error.problem, error.fix)
 
 
