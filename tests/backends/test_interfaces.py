@@ -1,0 +1,230 @@
+"""What `Scheduler` and `JobClient` promise, tried on every registered backend and on a throwaway one.
+
+Jobs go through the real commands to a deployed cluster. Its teardown Lambda has no schedule, so that each test runs
+the passes itself.
+"""
+
+import json
+import secrets
+
+import pytest
+from typer.testing import CliRunner
+
+from gpuyard.backends.clients import CLIENTS
+from gpuyard.backends.schedulers import SCHEDULERS
+from gpuyard.cli.app import build_app
+from gpuyard.jobs.client import Target
+from gpuyard.jobs.request import read_request
+from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.deploy_plan import plan_deploy
+from gpuyard.operations.jobs import all_jobs, job_client
+from gpuyard.operations.park import park_pools
+from gpuyard.state.records import CLUSTER, Spend
+from gpuyard.util.clock import Clock, from_iso_time
+from gpuyard.util.errors import InputError, OperationError
+from tests.support.accounts import deploy_assembly, unique_name, without_schedule
+from tests.support.audit import audited_sandbox
+from tests.support.commands import aws_in, eventually
+from tests.support.jobs import SMALL_TYPE, patiently, script
+from tests.support.profiles import pool
+from tests.support.templates import variant
+from tests.support.toy_backend import ToyScheduler
+
+CAP_USD, RELEASE_AFTER = 1000, 3600
+# One cluster has every backend. A new backend adds its section here.
+PROFILE = {
+    "compute": [pool("main", SMALL_TYPE, nodes=1, start=False)],
+    "sagemaker": {"instance_type": f"ml.{SMALL_TYPE}", "nodes": 1},
+    "teardown": {"monthly_cap_usd": CAP_USD, "checkpoint_grace": "0m", "release_after": f"{RELEASE_AFTER}s"},
+}
+
+pytestmark = pytest.mark.parametrize("backend", [*CLIENTS, "toy"])
+
+
+@pytest.fixture(autouse=True)
+def _register_the_throwaway_backend(monkeypatch):
+    """These two lines are all that gpuyard is told of it."""
+    monkeypatch.setitem(CLIENTS, "toy", "tests.support.toy_backend:ToyClient")
+    SCHEDULERS.append(ToyScheduler)
+    yield
+    SCHEDULERS.remove(ToyScheduler)
+
+
+class Site:
+    """A deployed cluster, and one of its backends."""
+
+    def __init__(self, sandbox, name, backend, folder):
+        self.cluster = open_cluster(aws_in(sandbox), name, Clock(), print)
+        self.backend, self.client, self.folder = backend, job_client(self.cluster, backend), script(folder, "")
+        self.job_name = f"job-{secrets.token_hex(3)}"
+
+    def gpuyard(self, command, *arguments):
+        done = CliRunner().invoke(build_app(), [command, self.cluster.id.name, *map(str, arguments)])
+        if done.exception:
+            raise done.exception
+        return done.stdout
+
+    def run(self, on=None, name=None):
+        options = ("--on", on or self.backend, "--name", name or self.job_name, "--dir", self.folder)
+        job_id = self.gpuyard("run", *options, "--yes", "--detach", "--", "job.py", "an argument").strip()
+        return next(job for job in all_jobs(self.cluster) if job.id == job_id)
+
+    def run_passes_until_it_ends(self, job, wait=eventually):
+        def ended():
+            assert self.cluster.reconcile().errors == []
+            return not (status := self.client.get(job)).is_live and status
+
+        return wait(ended)
+
+    def footprint(self):
+        objects = self.cluster.aws.s3.list_objects_v2(Bucket=self.cluster.bucket)["KeyCount"]
+        return objects, [group.desired for group in self.cluster.clients.groups.find_all()], all_jobs(self.cluster)
+
+    def park(self):
+        park_pools(self.cluster, ["main"], at_once=True, everything=True)
+        # The pass that parks a pool has still seen its nodes.
+        eventually(lambda: not self.cluster.clients.groups.find_all()[0].instances)
+
+    def tidy(self):
+        self.cluster.table.delete(Spend, CLUSTER)
+        for job in (job for job in all_jobs(self.cluster) if job.is_live):
+            self.gpuyard("cancel", job.id, "--now")
+        self.park()
+
+
+def deployed_in(sandbox):
+    deploy_assembly(aws_in(sandbox), variant(name=(name := unique_name()), **PROFILE), without_schedule)
+    return sandbox, name
+
+
+def site_of(deployed, backend, folder, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", deployed[0].endpoint)
+    site = Site(*deployed, backend, folder)
+    # Making the clients anew would take longer than most commands do.
+    monkeypatch.setattr("gpuyard.aws.clients.Aws", lambda region: site.cluster.aws)
+    yield site
+    site.tidy()
+
+
+@pytest.fixture(scope="module")
+def cluster_without_capacity(shared_sandbox):
+    return deployed_in(shared_sandbox)
+
+
+@pytest.fixture(scope="module")
+def cluster_with_capacity():
+    with audited_sandbox() as sandbox:
+        yield deployed_in(sandbox)
+
+
+@pytest.fixture
+def site(cluster_without_capacity, backend, tmp_path, monkeypatch):
+    """No instance ever boots here, so a job waits until it is ended."""
+    yield from site_of(cluster_without_capacity, backend, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def working_site(cluster_with_capacity, backend, tmp_path, monkeypatch):
+    yield from site_of(cluster_with_capacity, backend, tmp_path, monkeypatch)
+
+
+def test_a_plan_names_what_it_would_start_and_changes_nothing(site):
+    before, request = site.footprint(), read_request(["job.py"], site.folder, 0)
+    plan = site.client.plan(request, Target())
+    assert (site.client.is_deployed(), plan.request) == (True, request)
+    assert plan.purchase.profile.compute or plan.purchase.profile.sagemaker
+    assert site.footprint() == before
+
+
+def test_a_submitted_job_is_the_same_to_the_client_to_teardown_and_to_the_commands(site):
+    job = site.run()
+    assert (job.name, job.on, job.state, job.is_live) == (site.job_name, site.backend, "waiting", True)
+    assert (job.command, job.nodes, job.exit_status) == (["job.py", "an argument"], 1, None)
+    assert job.checkpoints.endswith(f"/checkpoints/{site.job_name}/")
+    assert site.client.get(job).id == job.id
+    recent = site.client.list(site.cluster.table.control(), site.cluster.clock.now(), with_history=False)
+    assert ([each.id for each in recent.jobs if each.is_live], list(recent.unreadable)) == ([job.id], [])
+    assert list(site.client.logs(job).new_lines()) == []
+
+    workload = site.cluster.workload()
+    assert [(each.id, each.name, each.pool, each.nodes) for each in workload.jobs] == [(job.id, job.name, job.pool, 1)]
+    assert {name: demand.nodes for name, demand in workload.demand.items()} == ({job.pool: 1} if job.pool else {})
+    assert [each.id for each in site.cluster.workload(job_name=job.name).jobs] == [job.id]
+    assert not workload.is_idle
+
+    assert [each["id"] for each in json.loads(site.gpuyard("jobs", "--json"))["jobs"] if not each["ended_at"]] == [
+        job.id
+    ]
+    assert job.id in site.gpuyard("status", "--json")
+
+
+def test_nothing_is_deleted_under_a_live_job_and_no_backend_takes_its_name(site):
+    job = site.run()
+    for command in ("release", "destroy"):
+        with pytest.raises(OperationError, match=f"gpuyard cancel {site.cluster.id.name} {job.name} "):
+            site.gpuyard(command, "--yes")
+    without_its_backend = {"compute": []} if job.pool else {"sagemaker": None}
+    with pytest.raises(InputError, match="is removed"):
+        plan_deploy(site.cluster.aws, site.cluster.profile.model_copy(update=without_its_backend))
+    for other in CLIENTS:
+        with pytest.raises(InputError, match=f"gpuyard cancel {site.cluster.id.name} {job.name} "):
+            site.run(on=other)
+    outcome = site.cluster.reconcile()
+    assert (outcome.errors, outcome.release_due, site.client.get(job).is_live) == ([], None, True)
+
+
+def test_a_cancelled_job_ends_frees_its_name_and_starts_the_wait_for_a_release(site):
+    job = site.run()
+    site.gpuyard("cancel", job.name)
+    ended = site.client.get(job)
+    assert (ended.state, ended.exit_status, ended.is_live) == ("cancelled", 1, False)
+    site.client.cancel(ended, at_once=True)
+    assert site.client.get(job) == ended
+
+    workload = site.cluster.workload()
+    assert (workload.is_idle, dict(workload.demand)) == (True, {})
+    assert int(workload.last_ended_at) == from_iso_time(ended.ended_at)
+    site.park()
+    assert site.cluster.reconcile().release_due >= workload.last_ended_at + RELEASE_AFTER
+
+    again = site.run()
+    assert [(each.id, each.state) for each in all_jobs(site.cluster) if each.name == job.name] == [
+        (job.id, "cancelled"),
+        (again.id, "waiting"),
+    ]
+    assert site.client.get(job) == ended
+
+
+def test_the_monthly_cap_stops_a_job_and_refuses_the_next(site):
+    job = site.run()
+    spend = site.cluster.reconcile().spend
+    site.cluster.table.put(Spend(CLUSTER, spend.month, CAP_USD, 0, spend.at))
+    ended = site.run_passes_until_it_ends(job)
+    assert (ended.state, "monthly cap" in ended.reason) == ("stopped", True)
+    assert site.cluster.workload().is_idle
+    assert [group.desired for group in site.cluster.clients.groups.find_all()] == [0]
+    with pytest.raises(OperationError, match="monthly_cap_usd"):
+        site.run(name="next")
+
+
+def test_a_park_stops_a_job_exactly_if_it_uses_the_pool(site):
+    job = site.run()
+    site.park()
+    site.cluster.reconcile()
+    assert site.client.get(job).state == ("stopped" if job.pool else "waiting")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("exit_status", "state"), [(0, "succeeded"), (7, "failed")])
+def test_a_job_that_runs_ends_with_its_scripts_status_and_output(working_site, exit_status, state):
+    site = working_site
+    script(site.folder, f"import sys\nprint('it got', sys.argv[1])\nsys.exit({exit_status})\n")
+    ended = site.run_passes_until_it_ends(site.run(), patiently)
+    assert (ended.state, ended.exit_status, ended.attempts >= 1) == (state, exit_status, True)
+    if exit_status:
+        assert (ended.failure.rank, ended.failure.last_lines[-1]) == (0, "it got an argument")
+    eventually(lambda: "it got an argument" in site.gpuyard("logs", ended.id, "--node", 0))
+    reader = site.client.logs(ended)
+    assert any("it got an argument" in line for line in reader.new_lines())
+    assert not any("it got an argument" in line for line in reader.new_lines())
+    assert site.cluster.workload().is_idle
