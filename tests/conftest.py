@@ -13,6 +13,8 @@ from gpuyard.util.clock import Clock
 from tests.support.audit import audited_sandbox
 
 CLOSED_PORT = 9
+# In seconds. The limit of the other tests is in pyproject.toml.
+FULL_TEST_TIMEOUT = 3600
 
 # Before anything can make a client: however pytest was started, no test can reach a real account.
 _offline = sandbox_environment(CLOSED_PORT, "us-east-1", Clock())
@@ -28,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in (item for item in items if item.get_closest_marker("full")):
+        item.add_marker(pytest.mark.timeout(FULL_TEST_TIMEOUT))
     if not config.getoption("--full"):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)
