@@ -1,13 +1,15 @@
 import re
 import runpy
+import tomllib
 
 import pytest
+from ruamel.yaml import YAML
 
 from gpuyard.cli.app import build_app
 from gpuyard.profile import load_profile
 from tests.support.profiles import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_profile_reference_is_current():
@@ -29,3 +31,23 @@ def test_every_command_is_documented():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_to_the_code_names_exist(page):
+    paths = re.findall(r"`(?:python )?([a-z]+/[a-z_/]*(?:\.py|\.csv|\.md)?)`", (ROOT / page).read_text())
+    assert len(paths) > 20
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/gpuyard"))] == []
+
+
+def test_the_architecture_shows_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    (enforced,) = (contract["layers"] for contract in contracts if contract.get("exhaustive"))
+    section = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("## ")[0]
+    shown = [cell.replace("`", "").replace(",", " |") for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)]
+    assert ["__main__", *shown] == enforced
+
+
+def test_the_github_workflow_calls_the_test_script():
+    workflow = YAML(typ="safe").load(ROOT / ".github/workflows/test.yml")
+    assert [step["run"] for step in workflow["jobs"]["test"]["steps"] if "run" in step] == ["scripts/test"]
