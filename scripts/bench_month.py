@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from gpuyard.aws.metrics import PERIOD
 from gpuyard.hardware.prices import price
 from gpuyard.node.accelerators.interface import DeviceReading
 from gpuyard.node.activity import ActivityTracker
@@ -49,7 +50,7 @@ def phases():
 
 
 PHASES = sorted(phases(), key=lambda phase: phase.start)
-# No report and no metric gets through: once in the middle of the long run, and once as a run ends.
+# Nothing that the nodes send gets through: once in the middle of the long run, and once as a run ends.
 OUTAGES = ((at(9, 2), at(9, 5)), (at(22, 20), at(22, 23)))
 NOTHING = Phase(0, 0, is_run=False)
 
@@ -109,6 +110,9 @@ class Gpuyard(World):
         self.tracker.sample(self.time + MINUTE)
         for node in self.pool.nodes:
             node.silent = outage
+            if phase.cpu_cores:
+                # EC2 measures this from outside the node, and teardown asks for it once an outage has lasted.
+                node.busy_periods.add(self.time // PERIOD * PERIOD)
         self.minutes(1)
         return bool(self.pool.desired)
 
