@@ -1,4 +1,4 @@
-"""No argument gives a traceback, and no text from outside reaches a terminal as control codes."""
+"""Tests that no argument causes a traceback, and that no external text reaches a terminal as control codes."""
 
 import ast
 import io
@@ -22,11 +22,11 @@ from tests.support.jobs import SMALL_TYPE, Yard, job_record
 from tests.support.profiles import ROOT, write_profile
 
 CONTROLS = "\x1b]0;title\x07\x1b[2J\x9b2J\r"
-# With the mark that reverses the direction of text.
+# The codes include the Unicode mark that reverses the direction of text.
 CODES = f"{CONTROLS}\u202e"
 HOSTILE = (f"a{CODES}", "9" * 5000, "9999999d", "nan", "\udcff")
 
-# For each command, the arguments that it cannot do without.
+# These are the required arguments of each command.
 OFFLINE = {
     "init": {"file": "new.yaml"},
     "validate": {"files": "cluster.json"},
@@ -82,10 +82,10 @@ def yard(deployed, monkeypatch):
 
 
 def command_lines(name, required):
-    """The command with each hostile value in each of its arguments, and with a stray argument and option."""
+    """Varies a command: each hostile value in each argument, then an unknown argument and an unknown option."""
     parameters = [each for each in COMMANDS[name].params if not getattr(each, "is_flag", False)]
     changes = [({each.name: value}, []) for each in parameters for value in HOSTILE]
-    # Typer reports the strays itself, and spells out only control characters.
+    # Typer reports unknown arguments itself, and escapes only control characters.
     for changed, stray in [*changes, ({}, ["x", "x", CONTROLS]), ({}, [f"--{CONTROLS}"])]:
         words, values = [name], required | changed
         for parameter in (each for each in parameters if each.name in values):

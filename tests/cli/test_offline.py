@@ -1,3 +1,5 @@
+"""Tests the commands that need no account, and the errors that come before any call to AWS."""
+
 import json
 import os
 import sys
@@ -122,7 +124,7 @@ def test_the_line_that_adopts_a_bucket_keeps_the_prefix():
     assert 'checkpoints: {bucket: kept, prefix: "runs/llama"}' in text
 
 
-def test_a_slip_elsewhere_in_a_profile_does_not_stop_it_from_naming_its_cluster(tmp_path):
+def test_a_mistake_elsewhere_in_a_profile_does_not_stop_it_from_naming_its_cluster(tmp_path):
     assert load_identity(write_profile(tmp_path, compute__setup="moved.sh", compute__nodes=0)).name == "demo"
     with pytest.raises(ProfileError, match="acount"):
         load_identity(write_profile(tmp_path, acount="123456789012"))

@@ -1,4 +1,7 @@
-"""What of scripts/smoke-aws needs no cluster, or what the sandbox cannot show. test_smoke.py has the rest."""
+"""Tests the parts of scripts/smoke-aws that need no cluster, or that the sandbox cannot show.
+
+test_smoke.py tests the rest.
+"""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""As a cron job or a CI system may start it."""
+"""Tests the CLI with closed or unusual standard streams, as a cron job or a CI system may start it."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from tests.support.commands import run
 from tests.support.profiles import ROOT
 
-# It has a warning.
+# This profile has a warning.
 PROFILE = ROOT / "profiles/p5-pretrain.yaml"
 PRELUDE = "from gpuyard.cli.output import confirm, prepare_streams; prepare_streams()"
 

@@ -1,3 +1,5 @@
+"""Tests which CDK CLI a deploy uses."""
+
 import json
 import sys
 

@@ -1,4 +1,4 @@
-"""Finding what someone has deleted, and deleting stacks that are in an odd state."""
+"""Tests the detection of deleted resources, and the deletion of stacks that are in an unusual state."""
 
 import json
 import time
@@ -97,7 +97,7 @@ def test_a_deploy_that_ended_before_the_compute_stack_is_found_where_it_matters(
     assert parts_of(aws, name).edits_that_stacks_lack(Stacks(aws, name).find_all()) == lacking
 
 
-def test_a_dataset_that_a_deploy_has_not_linked_is_found(aws, name):
+def test_a_dataset_without_a_data_repository_association_is_found(aws, name):
     before = make_profile(name=name, storage={"lustre": LUSTRE, "datasets": {"c4": "s3://corp-data/c4"}})
     datasets = {"c4": "s3://corp-data/c4", "pile": "s3://corp-data/pile"}
     after = make_profile(name=name, storage={"lustre": LUSTRE, "datasets": datasets})
@@ -118,7 +118,7 @@ def test_a_topic_that_is_created_again_has_its_subscribers_and_lets_alarms_and_b
     assert allowed["Condition"] == {"StringEquals": {"aws:SourceAccount": "123456789012"}}
 
 
-def test_a_table_that_is_still_being_deleted_is_not_taken_for_restored(aws, name):
+def test_a_table_that_is_still_being_deleted_does_not_count_as_restored(aws, name):
     answer_with(aws.dynamodb, "CreateTable", "ResourceInUseException")
     with pytest.raises(OperationError, match="Try again in a minute"):
         parts_of(aws, name).restore_table()

@@ -1,4 +1,4 @@
-"""What `up` and `run` do, and what `status` says, with each stack in each of CloudFormation's statuses."""
+"""Tests what `up` and `run` do, and what `status` says, for each stack in each CloudFormation status."""
 
 import re
 from types import SimpleNamespace
@@ -59,7 +59,7 @@ def cloud_with(revision=CLUSTER_REVISION, **statuses):
 
 
 def next_step(cloud, fault=None, operation=None, other_limits=False):
-    """A refusal is given as its message."""
+    """Returns the next step, or the error's message if the command is refused."""
     parts = SimpleNamespace(
         teardown_fault=lambda stack: fault,
         teardown_has_other_limits=lambda stack, policy: other_limits,
@@ -113,7 +113,7 @@ def test_what_is_missing_is_built_and_teardown_first(status):
 
 
 @pytest.mark.parametrize("status", HALF_THERE)
-def test_a_stack_that_is_half_there_is_deleted_first_and_by_itself_only_if_it_holds_nothing(status):
+def test_a_half_created_stack_must_be_deleted_first_which_is_automatic_only_if_it_holds_nothing(status):
     assert next_step(cloud_with(teardown=status, **RELEASED)) == Build(NEEDED[1:], replaces_teardown=True)
     for kind in ("base", "lustre", "compute"):
         refusal = next_step(cloud_with(**{kind: status}))
@@ -168,7 +168,7 @@ def test_the_first_releases_lambda_is_updated_before_a_failed_import_is_repeated
     assert next_step(cloud) == Build(("teardown",))
 
 
-def test_another_commands_work_comes_before_any_judgement_of_the_stacks():
+def test_another_commands_work_is_waited_for_before_the_stacks_are_checked():
     step = next_step(cloud_with(lustre="REVIEW_IN_PROGRESS"), operation=SimpleNamespace(command="deploy"))
     assert step == Wait("`gpuyard deploy` is changing the cluster")
 

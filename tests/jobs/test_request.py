@@ -1,3 +1,5 @@
+"""Tests the packing of a job's folder, the validation of its arguments, and the network check's verdict."""
+
 import io
 import os
 import tarfile

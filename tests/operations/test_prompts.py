@@ -1,4 +1,4 @@
-"""What changes while a command waits for an answer, and whether what a command says is true when it says it."""
+"""Tests changes that happen while a command waits for confirmation, and that its messages are true when printed."""
 
 import io
 import sys
@@ -44,7 +44,7 @@ def deployed(shared_sandbox):
 
 @pytest.fixture
 def handle(aws, deployed, monkeypatch):
-    """Of a cluster with two nodes in `main`, none in `extra`, and no job."""
+    """The profile of a cluster with two nodes in `main`, none in `extra`, and no job."""
     monkeypatch.setenv(CLOCK_VARIABLE, f"{time.time()}:100")
     handle = open_cluster(aws, deployed, Clock.from_environment(), print)
     for group in Groups(aws, deployed).find_all():
@@ -57,7 +57,7 @@ def handle(aws, deployed, monkeypatch):
 
 @pytest.fixture
 def meanwhile(monkeypatch):
-    """Does something while the next question waits, and then answers it with yes."""
+    """Runs an action while the next prompt waits, and then answers the prompt with yes."""
 
     def arrange(action):
         class Keyboard(io.StringIO):
@@ -106,7 +106,7 @@ def test_nothing_is_deleted_under_a_job_and_the_job_is_named_before_any_question
 
 def test_up_does_not_terminate_nodes_that_it_did_not_mention(handle, meanwhile):
     meanwhile(lambda: start_pools(handle, {"main": 4}))
-    with pytest.raises(OvertakenError, match="Someone has taken main to 4 nodes"):
+    with pytest.raises(OvertakenError, match="Someone has resized main to 4 nodes"):
         up(handle.profile.name, pool="main")
     assert sizes(handle)["main"] == 4
 
@@ -151,7 +151,7 @@ def test_a_cli_that_is_too_old_for_the_cluster_changes_nothing_but_can_still_sto
     assert sizes(handle) == {"main": 0, "extra": 0}
 
 
-def test_release_says_that_everything_outside_the_linked_folders_is_lost(handle, monkeypatch, capsys):
+def test_release_says_that_everything_outside_the_exported_folders_is_lost(handle, monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
     with pytest.raises(OperationError, match="Nothing was changed"):
         release(handle.profile.name)

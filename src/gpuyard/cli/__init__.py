@@ -4,7 +4,7 @@ import gc
 
 
 def main() -> None:
-    # What is imported lives to the end, and looking through it for garbage would be a tenth of a short command's time.
+    # Imported objects live until exit, and scanning them for garbage would take a tenth of a short command's time.
     gc.disable()
     from gpuyard.cli.app import run
 

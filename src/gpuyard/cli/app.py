@@ -53,6 +53,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 
 def run() -> None:
+    """Runs the command in `sys.argv`. An expected error is printed as a message, without a traceback."""
     prepare_streams()
     try:
         build_app(next(iter(sys.argv[1:]), None))(prog_name="gpuyard")
@@ -60,7 +61,7 @@ def run() -> None:
         say(str(error))
         sys.exit(error.exit_status)
     except Exception as error:
-        # Imported late, like all of boto3, which would double the time that the offline commands take.
+        # This is imported late because it loads boto3, which would double the time that the offline commands take.
         from gpuyard.aws.errors import describe_problem, is_from_aws
 
         if not is_from_aws(error):

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""Declares and validates the arguments that several commands share."""
 
 from __future__ import annotations
 
@@ -29,27 +29,26 @@ Region = Annotated[
     str | None, typer.Option(help="The cluster's region. By default the profile's, or your AWS default.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-OnlyPool = Annotated[str | None, typer.Option("--pool", help="Only this pool. By default all.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+OnlyPool = Annotated[str | None, typer.Option("--pool", help="The pool to act on. By default all pools.")]
 AtOnce = Annotated[bool, typer.Option("--now", help="Do not wait for working nodes to save their work.")]
 Waive = Annotated[
-    bool, typer.Option("--lose-unexported-files", help="Delete Lustre without proof that its files are in S3.")
+    bool, typer.Option("--lose-unexported-files", help="Delete Lustre without verifying that its files are in S3.")
 ]
 ExportAgain = Annotated[
     bool,
-    typer.Option(
-        "--export-again", help="Set aside the export failures logged so far; a new export must still succeed."
-    ),
+    typer.Option("--export-again", help="Ignore the export failures logged so far; a new export must still succeed."),
 ]
-OnPool = Annotated[str | None, typer.Option("--pool", help="Needed where the cluster has several.")]
+OnPool = Annotated[str | None, typer.Option("--pool", help="The pool to use. Required if the cluster has several.")]
 Image = Annotated[str | None, typer.Option(help="A container image with PyTorch, instead of requirements.txt.")]
 ThenPark = Annotated[bool, typer.Option("--park", help="Park the pool once the job has ended and its files are safe.")]
 WhichJob = Annotated[
-    str | None, typer.Argument(metavar="[JOB]", help="A job's name or id. By default the one that runs, or the last.")
+    str | None, typer.Argument(metavar="[JOB]", help="A job's name or id. By default the running job, or the latest.")
 ]
 
 
 def read_profile(file: Path) -> Profile:
+    """Loads a profile, and prints its warnings."""
     loaded = load_with_warnings(file)
     for warning in loaded.warnings:
         say(str(warning))
@@ -63,6 +62,7 @@ def announce_new_profile(file: Path) -> None:
 
 
 def checked_region(region: str) -> str:
+    """Validates the value of `--region`."""
     try:
         return str(aws_values.REGION.read(region))
     except BadValueError as error:
@@ -70,6 +70,7 @@ def checked_region(region: str) -> str:
 
 
 def checked_hours(option: str, text: str, *, bare_number: bool) -> float:
+    """Parses a duration option, and returns it in hours. With `bare_number`, a number without a unit means hours."""
     seconds = parse_duration(text.strip())
     # 2m is two minutes, and never two million hours.
     if seconds is None and bare_number and not text.strip()[-1:].isalpha() and (hours := parse_quantity(text)):
@@ -82,6 +83,7 @@ def checked_hours(option: str, text: str, *, bare_number: bool) -> float:
 
 
 def checked_quantity(option: str, text: str, low: float, high: float, example: str) -> float:
+    """Parses a number like 70B, $500 or 40%, and requires it to be from `low` to `high`."""
     number = parse_quantity(text.strip().removeprefix("$").removesuffix("%"))
     if number is None or not low <= number <= high:
         span = f"{quantity_text(low)} to {quantity_text(high)}"
@@ -90,6 +92,7 @@ def checked_quantity(option: str, text: str, low: float, high: float, example: s
 
 
 def connect(region: str | None) -> Aws:
+    """Returns the AWS clients for a region, or for the user's default region."""
     from gpuyard.aws.clients import Aws
 
     # The AWS CLI and CDK obey AWS_REGION, which boto3 does not read.
@@ -100,16 +103,18 @@ def connect(region: str | None) -> Aws:
 
 
 def profile_file(cluster: str) -> Path | None:
+    """Returns CLUSTER as the path of a profile, or None if it is a cluster's name."""
     return None if re.fullmatch(NAME_PATTERN, cluster) and not Path(cluster).is_file() else Path(cluster)
 
 
 def read_edited_profile(cluster: str) -> Profile | None:
-    """The profile by which CLUSTER names the cluster. None if CLUSTER is the cluster's name."""
+    """Loads the profile that CLUSTER refers to, or returns None if CLUSTER is a cluster's name."""
     file = profile_file(cluster)
     return read_profile(file) if file else None
 
 
 def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
+    """Resolves CLUSTER and `--region` to the region's AWS clients and the cluster's name."""
     from gpuyard.operations.preflight.checks import require_account
 
     if (file := profile_file(cluster)) is None:
@@ -124,6 +129,7 @@ def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
 
 
 def open_named_cluster(cluster: str, region: str | None) -> ClusterHandle:
+    """Opens the deployed cluster that CLUSTER and `--region` refer to."""
     from gpuyard.operations.connect import open_cluster
 
     return open_cluster(*find_cluster(cluster, region), Clock.from_environment(), say)

@@ -1,4 +1,4 @@
-"""What Ctrl-C does while a command follows a job."""
+"""Handles Ctrl-C while a command follows a job."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 
 @contextlib.contextmanager
 def detaching_on_interrupt(cluster: ClusterId, job_name: str) -> Iterator[None]:
-    """If the block ends early for any reason, tells the user that the job goes on, and how to get back to it."""
+    """If the block ends early for any reason, tells the user that the job continues, and how to follow it."""
     try:
         yield
     except BaseException as error:

@@ -1,6 +1,6 @@
-"""All that a command prints. Reports go to standard output; messages, progress and questions go to standard error.
+"""Prints all output. Reports go to standard output; messages, progress and prompts go to standard error.
 
-Text from users, jobs, nodes and AWS can hold a terminal's control codes, so every function here spells those out.
+Text from users, jobs, nodes and AWS can contain terminal control codes, so every function here escapes them.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
 
 
 def prepare_streams() -> None:
-    """A cron job or a CI system may leave any of them closed, or in an encoding that has no bars."""
-    # In this order, each gets the descriptor that is missing, and child processes inherit it.
+    """Makes the standard streams usable. Cron or CI may leave them closed, or in an encoding that is not Unicode."""
+    # Opened in this order, each stream gets its own missing file descriptor, which child processes inherit.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             os.set_inheritable(descriptor := os.open(os.devnull, os.O_RDWR), True)
             setattr(sys, name, os.fdopen(descriptor, mode))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # By lines, so that a closed pipe shows within the command, and not as Python exits.
+        # With line buffering, a closed pipe is detected while the command runs, and not when Python exits.
         sys.stdout.reconfigure(line_buffering=True, errors="replace")
 
 
@@ -36,10 +36,11 @@ def _printable_lines(text: str) -> str:
 
 
 def say(message: str, end: str = "\n") -> None:
+    """Prints a message to standard error."""
     try:
         print(_printable_lines(message), end=end, file=sys.stderr, flush=True)
     except OSError:
-        # That nobody listens any more must not stop a park or a destroy half way.
+        # A closed standard error must not stop a park or a destroy halfway.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
@@ -48,7 +49,7 @@ def print_json(report: object, *, one_line: bool = False) -> None:
 
 
 def show(report: str, *, replacing: bool = False) -> None:
-    """Prints a report. With `replacing`, it takes the place of the previous one on a terminal."""
+    """Prints a report. With `replacing`, it replaces the previous report on a terminal."""
     if replacing and sys.stdout.isatty():
         from rich.console import Console
 
@@ -67,12 +68,12 @@ def print_job_lines(lines: Iterable[str]) -> None:
 
 
 def without_colours(line: str) -> str:
-    """Many libraries colour their output, which would be hard to read with the codes spelt out."""
+    """Removes colour codes, which many libraries print and which would be hard to read once escaped."""
     return _COLOUR_CODE.sub("", line)
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
-    """Aligned and never wrapped, so that an id or a command can be copied whole."""
+    """Formats rows as aligned columns. Lines are never wrapped, so that an id or a command can be copied."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
@@ -80,6 +81,7 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
 
 
 def confirm(question: str, *, yes: bool) -> None:
+    """Asks for confirmation unless `yes` is set, and raises if the user declines or does not answer."""
     if yes:
         return
     say(f"{question} [y/N] ", end="")

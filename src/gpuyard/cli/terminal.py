@@ -1,4 +1,4 @@
-"""The person at the terminal, as the workflows in `gpuyard.operations` address them."""
+"""The terminal through which the workflows in `gpuyard.operations` talk to the user."""
 
 from __future__ import annotations
 

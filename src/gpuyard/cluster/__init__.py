@@ -1,1 +1,1 @@
-"""The handle on a deployed cluster, and what it needs to get the cluster ready for work."""
+"""The handle on a deployed cluster, and the checks and repairs that make the cluster ready for work."""

@@ -16,13 +16,13 @@ from gpuyard.util.errors import InputError, OperationError
 
 
 def synthesize(profile_file: Path, out: Path) -> list[str]:
-    """Writes the cloud assembly, and returns its stacks' names."""
+    """Writes a profile's cloud assembly to `out`, and returns the names of its stacks."""
     if not shutil.which("node"):
         raise OperationError("The AWS CDK needs Node.js, and `node` is not on the path. Install Node.js 22 or later.")
     _clear_earlier_assembly(out)
     context = {"profile": str(profile_file.absolute()), "gpuyard:warningsShown": True}
     environment = {**os.environ, "CDK_OUTDIR": str(out.absolute()), "CDK_CONTEXT_JSON": json.dumps(context)}
-    # -P: a folder called `constructs` in the working directory would hide the library.
+    # Without -P, a folder called `constructs` in the working directory would hide the library.
     app = subprocess.run([sys.executable, "-P", "-m", "gpuyard_stacks"], env=environment, stdout=2, check=False)
     if app.returncode == InputError.exit_status:
         raise InputError("The profile cannot be deployed, for the reason above.")
@@ -37,7 +37,7 @@ def _stacks_in(assembly: Path) -> list[str]:
 
 
 def _clear_earlier_assembly(out: Path) -> None:
-    """So that the template of a section that is gone is not mistaken for a current one."""
+    """Deletes an earlier assembly's templates, so that a removed stack's is not mistaken for a current one."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         if (out / "cdk.out").is_file() and (out / "manifest.json").is_file():
@@ -51,7 +51,7 @@ def _clear_earlier_assembly(out: Path) -> None:
 
 
 def _version(text: str) -> tuple[int, ...]:
-    """The version at the start of a line of `text`. Without one, the result is lower than every version."""
+    """Parses the version at the start of a line of `text`. If there is none, the result is below every version."""
     found = re.search(r"^(\d+)\.(\d+)\.(\d+)", text, re.MULTILINE)
     return tuple(map(int, found.groups())) if found else ()
 
@@ -65,7 +65,7 @@ def _installed_version(cdk: str, folder: Path) -> tuple[int, ...]:
 
 
 def find_cli(assembly: Path) -> list[str]:
-    """The command of a CDK CLI that can read the assembly: an installed one if it is new enough, or else npx's."""
+    """Returns the command for a CDK CLI that can read the assembly: an installed one if new enough, or else npx."""
     needed = json.loads((assembly / "manifest.json").read_bytes()).get("minimumCliVersion", CDK_CLI_VERSION)
     installed = (shutil.which("cdk"), shutil.which("cdk", path=Path(sys.executable).parent))
     for cdk in dict.fromkeys(str(Path(found).absolute()) for found in installed if found):
@@ -85,6 +85,6 @@ def deploy_assembly(assembly: Path, region: str, stacks: Sequence[str] = ()) -> 
     selection = [*stacks, "--exclusively"] if stacks else ["--all"]
     command = [*find_cli(assembly), "deploy", *selection, "--app", str(assembly), "--require-approval", "never"]
     environment = {**os.environ, "AWS_REGION": region}
-    # From the assembly's folder, where no cdk.json of another project applies.
+    # The CLI runs in the assembly's folder, so that another project's cdk.json cannot apply.
     if subprocess.run(command, cwd=assembly, env=environment, stdout=2, check=False).returncode:
-        raise OperationError("The deploy failed; CDK's message is above. Deploy again once the cause is fixed.")
+        raise OperationError("The deploy failed; CDK's message is above. Fix the cause and deploy again.")

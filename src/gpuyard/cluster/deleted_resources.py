@@ -1,4 +1,4 @@
-"""Finds the resources of a stack that someone has deleted directly. No stack update notices, or brings them back."""
+"""Finds resources that were deleted outside CloudFormation. A stack update neither notices nor recreates them."""
 
 from __future__ import annotations
 
@@ -15,26 +15,27 @@ from gpuyard.cluster.recovery_advice import rebuilding_text
 from gpuyard.util.names import ClusterId, StackKind
 
 _NOT_FOUND = re.compile(r"NotFound|NoSuch|\.Unknown$|^404$")
-_LINK, _ALARM = "AWS::FSx::DataRepositoryAssociation", "AWS::CloudWatch::Alarm"
-_LOOKUPS_AT_ONCE = 8
+_ASSOCIATION = "AWS::FSx::DataRepositoryAssociation"
+_ALARM = "AWS::CloudWatch::Alarm"
+_MAX_CONCURRENT_LOOKUPS = 8
 
 
-def _any_alive(found: Collection[Mapping[str, object]], state: str) -> bool:
-    """These stay listed while they are deleted, and some for an hour after."""
+def _any_exists(found: Collection[Mapping[str, object]], state: str) -> bool:
+    """Returns whether any of the resources still exists. AWS lists these types for up to an hour after deletion."""
     return any(str(each[state]).lower() not in ("deleting", "deleted", "failed") for each in found)
 
 
-# For each type: what people call it, and a lookup that raises or returns something false if the resource is gone.
+# Each resource type has a display name, and a lookup that raises or returns a false value if the resource is gone.
 _LOOKUPS: dict[str, tuple[str, Callable[[Aws, str], object]]] = {
     "AWS::EC2::Subnet": ("subnet", lambda aws, name: aws.ec2.describe_subnets(SubnetIds=[name])),
     "AWS::EC2::SecurityGroup": ("security group", lambda aws, name: aws.ec2.describe_security_groups(GroupIds=[name])),
     "AWS::EC2::NatGateway": (
         "NAT gateway",
-        lambda aws, name: _any_alive(aws.ec2.describe_nat_gateways(NatGatewayIds=[name])["NatGateways"], "State"),
+        lambda aws, name: _any_exists(aws.ec2.describe_nat_gateways(NatGatewayIds=[name])["NatGateways"], "State"),
     ),
     "AWS::EC2::VPCEndpoint": (
         "VPC endpoint",
-        lambda aws, name: _any_alive(aws.ec2.describe_vpc_endpoints(VpcEndpointIds=[name])["VpcEndpoints"], "State"),
+        lambda aws, name: _any_exists(aws.ec2.describe_vpc_endpoints(VpcEndpointIds=[name])["VpcEndpoints"], "State"),
     ),
     "AWS::EC2::LaunchTemplate": (
         "launch template",
@@ -42,7 +43,7 @@ _LOOKUPS: dict[str, tuple[str, Callable[[Aws, str], object]]] = {
     ),
     "AWS::EC2::PlacementGroup": (
         "placement group",
-        lambda aws, name: _any_alive(aws.ec2.describe_placement_groups(GroupNames=[name])["PlacementGroups"], "State"),
+        lambda aws, name: _any_exists(aws.ec2.describe_placement_groups(GroupNames=[name])["PlacementGroups"], "State"),
     ),
     "AWS::IAM::Role": ("role", lambda aws, name: aws.client("iam").get_role(RoleName=name)),
     "AWS::IAM::InstanceProfile": (
@@ -56,9 +57,9 @@ _LOOKUPS: dict[str, tuple[str, Callable[[Aws, str], object]]] = {
     "AWS::SSM::Parameter": ("parameter", lambda aws, name: aws.ssm.get_parameter(Name=name)),
     "AWS::FSx::FileSystem": (
         "file system",
-        lambda aws, name: _any_alive(aws.fsx.describe_file_systems(FileSystemIds=[name])["FileSystems"], "Lifecycle"),
+        lambda aws, name: _any_exists(aws.fsx.describe_file_systems(FileSystemIds=[name])["FileSystems"], "Lifecycle"),
     ),
-    _LINK: (
+    _ASSOCIATION: (
         "data repository association",
         lambda aws, name: aws.fsx.describe_data_repository_associations(AssociationIds=[name])["Associations"],
     ),
@@ -67,11 +68,15 @@ _LOOKUPS: dict[str, tuple[str, Callable[[Aws, str], object]]] = {
 
 
 def is_not_found(error: ClientError) -> bool:
+    """Returns whether an error from any AWS service says that the resource does not exist."""
     return _NOT_FOUND.search(error_code(error)) is not None
 
 
 def is_deleted(aws: Aws, resource_type: str, name: str) -> bool:
-    """Only where AWS says so. A lookup that fails finds nothing, so that a narrow role can still use the cluster."""
+    """Returns whether AWS confirms that a resource has been deleted.
+
+    A lookup that fails counts as not deleted, so that a role with few permissions can still use the cluster.
+    """
     try:
         return not _LOOKUPS[resource_type][1](aws, name)
     except (BotoCoreError, ClientError) as error:
@@ -80,15 +85,16 @@ def is_deleted(aws: Aws, resource_type: str, name: str) -> bool:
 
 
 def deleted_resources(aws: Aws, cluster: ClusterId, stacks: Mapping[StackKind, Stack]) -> list[str]:
-    """One message for each stack that has lost resources, with the commands that bring them back.
+    """Returns a message for each stack that has deleted resources, with the commands that recreate them.
 
-    They are warnings, because a deletion can be deliberate, as when a transit gateway takes the NAT gateway's place.
+    The messages are only warnings, because a deletion can be deliberate: a transit gateway may have replaced the NAT
+    gateway, for example.
     """
     messages = []
     for kind, stack in stacks.items():
         if stack.was_complete and not stack.busy and (gone := _deleted_from(aws, kind, stack)):
             names = ", ".join(f"the {_LOOKUPS[each.type][0]} {each.physical_id}" for each in gone)
-            messages.append(f"{stack.name} has lost {names}. {_advice(cluster, kind, gone)}")
+            messages.append(f"{stack.name} has lost {names}. {_repair_advice(cluster, kind, gone)}")
     return messages
 
 
@@ -100,15 +106,15 @@ def _deleted_from(aws: Aws, kind: StackKind, stack: Stack) -> list[Resource]:
     except ClientError as error:
         logging.getLogger(__name__).debug("listing %s: %s", stack.name, error)
         return []
-    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as threads:
+    with ThreadPoolExecutor(_MAX_CONCURRENT_LOOKUPS) as threads:
         answers = threads.map(lambda each: is_deleted(aws, each.type, each.physical_id), resources)
         return [each for each, deleted in zip(resources, answers, strict=True) if deleted]
 
 
-def _advice(cluster: ClusterId, kind: StackKind, gone: Collection[Resource]) -> str:
+def _repair_advice(cluster: ClusterId, kind: StackKind, gone: Collection[Resource]) -> str:
     advice = f"To repair it, run {rebuilding_text(cluster, kind)}."
     types = {each.type for each in gone}
-    if _LINK in types and "AWS::FSx::FileSystem" not in types:
+    if _ASSOCIATION in types and "AWS::FSx::FileSystem" not in types:
         advice += (
             " If the release is refused, /fsx/checkpoints or /fsx/work is no longer exported: copy it to S3 from a "
             f"node, and run {cluster.command('release', '--lose-unexported-files')}."

@@ -1,4 +1,4 @@
-"""The profiles that a cluster's stacks were built from."""
+"""Reads the profiles and the teardown policy that a cluster's stacks were deployed with."""
 
 from __future__ import annotations
 
@@ -19,30 +19,31 @@ _NO_STORAGE = json.dumps({"format": FORMAT, "profile": {"storage": {}}})
 
 def _stored_text(aws: Aws, stack: Stack) -> str:
     template = template_of(aws, stack)
-    for holder in (template, *template.get("Resources", {}).values()):
-        if METADATA_KEY in holder.get("Metadata", {}):
-            return str(holder["Metadata"][METADATA_KEY])
-    raise OperationError(f"The stack {stack.name} holds no profile, so it was not made from one.")
+    for element in (template, *template.get("Resources", {}).values()):
+        if METADATA_KEY in element.get("Metadata", {}):
+            return str(element["Metadata"][METADATA_KEY])
+    raise OperationError(f"The stack {stack.name} has no profile in its metadata, so it was not deployed from one.")
 
 
 def stored_profile(aws: Aws, base: Stack) -> StoredProfile:
+    """Returns the profile that is stored in the base stack's template."""
     return StoredProfile.decode(_stored_text(aws, base))
 
 
 def deployed_profiles(aws: Aws, stacks: Mapping[StackKind, Stack]) -> dict[StackKind, StoredProfile]:
-    """One for each stack, since a deploy that fails half way leaves them from different profiles."""
+    """Returns the profile of each stack. They can differ after a deploy that failed halfway."""
     if "base" not in stacks or stacks["base"].empty:
         return {}
-    whole = _stored_text(aws, stacks["base"])
-    profiles: dict[StackKind, StoredProfile] = {"base": StoredProfile.decode(whole)}
+    base_text = _stored_text(aws, stacks["base"])
+    profiles: dict[StackKind, StoredProfile] = {"base": StoredProfile.decode(base_text)}
     for kind in ("lustre", "compute"):
         if kind in stacks and not stacks[kind].empty:
-            profiles[kind] = StoredProfile.decode(whole, _NO_STORAGE, _stored_text(aws, stacks[kind]))
+            profiles[kind] = StoredProfile.decode(base_text, _NO_STORAGE, _stored_text(aws, stacks[kind]))
     return profiles
 
 
 def deployed_policy(aws: Aws, teardown: Stack) -> Policy | None:
-    """The limits that the teardown Lambda was given, if its template has them."""
+    """Returns the policy that the teardown Lambda was deployed with, or None if its template has none."""
     for resource in template_of(aws, teardown).get("Resources", {}).values():
         if text := resource.get("Properties", {}).get("Environment", {}).get("Variables", {}).get(POLICY_VARIABLE):
             return codec.decode(Policy, text)

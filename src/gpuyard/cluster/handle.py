@@ -1,7 +1,7 @@
 """The handle through which commands read a deployed cluster, take its lease, and wait until it is ready.
 
-While a command waits, it runs teardown's own passes. So nothing depends on the teardown Lambda being healthy, and if
-the command ends early, the Lambda carries on.
+While a command waits, it runs the same reconciliation passes as the teardown Lambda. The command therefore works even
+if the Lambda is broken, and the Lambda continues the work if the command is interrupted.
 """
 
 from __future__ import annotations
@@ -40,19 +40,19 @@ from gpuyard.util.wording import listing, nearest
 T = TypeVar("T")
 
 _POLL_SECONDS = 10
-_PASSES_WITH_ERRORS = 6
-_DELETION_ATTEMPTS = 3
+_MAX_FAILED_PASSES = 6
+_MAX_DELETION_ATTEMPTS = 3
 
 
 def holds_a_cluster(base: Stack | None) -> bool:
-    """Whether the base stack was completed, and its deletion has not begun."""
+    """Returns whether the base stack was created successfully and its deletion has not begun."""
     return base is not None and base.was_complete
 
 
 class ClusterHandle:
     """A deployed cluster, as a command sees it. `operations.connect.open_cluster` makes one."""
 
-    # Times the lease, which every computer must agree on. `clock` may run faster, in the sandbox.
+    # The lease is timed by the system clock, which all computers must agree on. `clock` may run faster in the sandbox.
     system_clock = Clock()
     _keep_in_force = staticmethod(kept_in_force)
 
@@ -68,20 +68,22 @@ class ClusterHandle:
         self.outputs = base.outputs
         self.bucket = base.outputs.get(BUCKET_OUTPUT, "")
         self._operation: Operation | None = None
-        self._last_wait = ""
+        self._last_wait_reason = ""
 
     def workload(
         self, records: Records | None = None, *, job_name: str | None = None, pools_only: bool = False
     ) -> Workload:
-        """The jobs of all backends, by these control records or by fresh ones. See `read_workload` for the options."""
+        """Reads the jobs of all backends, from `records` or the table. `read_workload` describes the options."""
         records, now = records or self.table.control(), self.clock.now()
         workload = read_workload(self.schedulers, self.clients, records, now, job_name=job_name, pools_only=pools_only)
         return workload.checked_for_command()
 
     def hourly_usd(self, pool: Pool) -> float | None:
+        """Returns the hourly price of a pool at its full size, or None if the price is unknown."""
         return pool_settings(pool, self.profile.region, "", 0).hourly_usd(pool.nodes)
 
     def pools(self, only: str | None) -> list[str]:
+        """Returns the names of all pools, or just the one that `--pool` names. Raises if that pool does not exist."""
         names = [pool.name for pool in self.profile.compute]
         if only is not None and not names:
             raise InputError(f"--pool: {self.profile.name} has no pools, only SageMaker. Leave it out.")
@@ -93,7 +95,7 @@ class ClusterHandle:
         return [only] if only else names
 
     def one_pool(self, name: str | None) -> Pool:
-        """The pool that `--pool` names, or the cluster's only one."""
+        """Returns the pool that `--pool` names, or the cluster's only pool."""
         names = self.pools(name)
         if not names:
             raise InputError(f"{self.profile.name} has no pools, only SageMaker. Add `compute` to its profile.")
@@ -103,6 +105,7 @@ class ClusterHandle:
 
     @contextlib.contextmanager
     def commands(self) -> Iterator[Commands]:
+        """Takes the cluster's lease, and yields the `Commands` that may change the cluster while it is held."""
         require_new_enough(self.stacks.find("teardown"))
         with lease(self.table, clock=self.system_clock) as held:
             commands = Commands(self.clients, self.schedulers, self.policy, held, self.clock.now(), self._operation)
@@ -110,7 +113,7 @@ class ClusterHandle:
             yield commands
 
     def _restore_records(self, commands: Commands) -> None:
-        """Writes anew what the stacks' custom resources once recorded, where that is missing or damaged."""
+        """Rewrites the records of the stacks' custom resources, if they are missing or unreadable."""
         records, profile = commands.records, self.profile
         for pool in (pool for pool in profile.compute if pool.name in commands.groups):
             if records.get_if_readable(PoolSettings, pool.name) is None:
@@ -118,7 +121,7 @@ class ClusterHandle:
         if profile.storage.lustre and records.get_if_readable(LustreState, CLUSTER) is None:
             stack = self.stacks.find("lustre")
             if stack and not stack.busy and FILE_SYSTEM_OUTPUT in stack.outputs:
-                # It counts as written to, so that a release needs the whole proof.
+                # The file system is assumed to have been written to, so that a release must verify the export.
                 lustre = LustreState(
                     CLUSTER,
                     file_system_id=stack.outputs[FILE_SYSTEM_OUTPUT],
@@ -130,7 +133,7 @@ class ClusterHandle:
                 records.save(lustre)
 
     def restore_state(self) -> None:
-        """Creates the state table, the alert topic and the log groups again, where someone has deleted them."""
+        """Recreates the state table, the alert topic and the log groups, if any of them has been deleted."""
         if not holds_a_cluster(self.stacks.find("base")):
             raise OperationError(f"{self.profile.name} has been destroyed meanwhile.")
         require_new_enough(self.stacks.find("teardown"))
@@ -140,12 +143,13 @@ class ClusterHandle:
         if self.parts.restore_topic(self.profile.alerts.email):
             restored.append(f"the topic {names.topic}, whose subscribers must confirm again")
         logs = [names.node_logs, names.job_logs, names.function_logs]
-        # While the file system exists, the absence of its log is evidence that a release must see.
+        # Lustre's log group is not recreated while the file system exists: a release must see that the log of export
+        # failures has been lost.
         if (lustre := self.stacks.find("lustre")) is None or lustre.never_completed:
             logs.append(names.lustre_logs)
         restored += [f"the log group {name}" for name in logs if self.parts.restore_log_group(name)]
         for what in restored:
-            self.say(f"warning: someone had deleted it, so gpuyard has created again {what}.")
+            self.say(f"warning: a resource had been deleted, so gpuyard has recreated {what}.")
         if table_restored:
             with self.commands() as commands:
                 commands.record_pools()
@@ -155,50 +159,55 @@ class ClusterHandle:
             self.say(f"warning: {message}")
 
     def reconcile(self, *, act: bool = True, timeout: float = LEASE_TIMEOUT_SECONDS) -> Outcome:
+        """Runs one reconciliation pass. With `act=False`, the pass takes no lease and changes nothing."""
         if act:
             require_new_enough(self.stacks.find("teardown"))
         with lease(self.table, timeout, self.system_clock) if act else contextlib.nullcontext() as held:
             return Reconciler(self.clients, self.schedulers, self.policy, self.clock, held).run()
 
     def _wait(self, reason: str) -> None:
-        if reason != self._last_wait:
+        if reason != self._last_wait_reason:
             self.say(f"Waiting: {reason}")
-        self._last_wait = reason
+        self._last_wait_reason = reason
         self.clock.sleep(_POLL_SECONDS)
 
     def reconcile_until(self, waiting_for: Callable[[Outcome], str | None]) -> Outcome:
-        troubled = 0
+        """Runs passes until `waiting_for` returns None. Raises if several in a row fail without progress."""
+        failed_passes = 0
         while (what := waiting_for(outcome := self.reconcile())) is not None:
-            troubled = troubled + 1 if outcome.errors and what == self._last_wait else 0
-            if troubled == _PASSES_WITH_ERRORS:
-                raise OperationError(f"Nothing is lost, but this cannot go on: {'; '.join(outcome.errors)}")
+            failed_passes = failed_passes + 1 if outcome.errors and what == self._last_wait_reason else 0
+            if failed_passes == _MAX_FAILED_PASSES:
+                raise OperationError(f"Nothing is lost, but the command cannot continue: {'; '.join(outcome.errors)}")
             self._wait(what)
         return outcome
 
     def when_allowed(self, action: Callable[[Commands], T]) -> T:
-        """Repeats the action, each time under the lease, until nobody else's work stands in its way."""
+        """Runs an action under the lease, and retries it for as long as it raises `NotYetError`."""
         while True:
             try:
                 with self.commands() as commands:
                     return action(commands)
-            except NotYetError as obstacle:
+            except NotYetError as error:
                 self.reconcile()
-                self._wait(str(obstacle))
+                self._wait(str(error))
 
     @contextlib.contextmanager
     def exclusive(self, command: str, check: Callable[[Commands], None] = lambda _: None) -> Iterator[None]:
-        """Keeps releases, wakes and other commands' changes away. `check` runs in the lease that begins this."""
+        """Blocks releases, pool starts and other commands' changes for the duration of the `with` block.
+
+        `check` runs first, under the same lease that records the operation.
+        """
 
         def begin(commands: Commands) -> tuple[Commands, Operation]:
             commands.require_no_other_operation()
             check(commands)
             return commands, commands.begin_operation(command)
 
-        with self._during(*self.when_allowed(begin)):
+        with self._operation_in_progress(*self.when_allowed(begin)):
             yield
 
     @contextlib.contextmanager
-    def _during(self, commands: Commands, operation: Operation) -> Iterator[None]:
+    def _operation_in_progress(self, commands: Commands, operation: Operation) -> Iterator[None]:
         self._operation = operation
         try:
             with self._keep_in_force(commands.records, operation):
@@ -207,6 +216,7 @@ class ClusterHandle:
             self._operation = None
 
     def require_same_profile(self) -> None:
+        """Raises if a different profile has been deployed since this handle was opened."""
         base = self.stacks.find("base")
         if base and holds_a_cluster(base) and stored_profile(self.aws, base) != self.stored:
             raise OvertakenError(
@@ -219,12 +229,14 @@ class ClusterHandle:
             return commands.hold(pools, seconds)
 
     def await_release(self) -> Release | None:
+        """Waits for a release in progress to end, and returns the cluster's release record if there is one."""
+
         def waiting_for(outcome: Outcome) -> str | None:
             if (release := outcome.release) is None or not release.under_way:
                 return None
-            if release.problem and release.deletions_asked > _DELETION_ATTEMPTS:
+            if release.problem and release.deletions_asked > _MAX_DELETION_ATTEMPTS:
                 raise OperationError(
-                    f"{release.problem}\nIt may still bill. Teardown goes on trying. Fix the cause, and run "
+                    f"{release.problem}\nIt may still bill. Teardown keeps retrying. Fix the cause, and run "
                     f"{self.id.command('release')}."
                 )
             return release.waiting_for or release.phase
@@ -232,11 +244,12 @@ class ClusterHandle:
         return self.reconcile_until(waiting_for).release
 
     def require_room(self, pools: Collection[str]) -> None:
+        """Raises if the monthly cap has been reached, unless all of the given pools are prepaid."""
         if any(pool.name in pools and not pool.prepaid for pool in self.profile.compute):
             require_room_under_cap(self.policy, self.table.control(), self.clock.now())
 
     def require_startable(self, commands: Commands, pools: Collection[str]) -> None:
-        """Refuses before a rebuild what would be refused after it."""
+        """Raises if the cap or ended reservations would keep the pools from starting, to avoid a useless rebuild."""
         self.require_room(pools)
         chosen = (pool for pool in self.profile.compute if pool.name in pools)
         ended = [commands.ended_reservation(pool.name, pool.purchase, pool.reservation_id) for pool in chosen]
@@ -252,14 +265,21 @@ class ClusterHandle:
         kinds: Sequence[StackKind] | None = None,
         accept_partial_import: bool = False,
     ) -> T:
-        """Waits and rebuilds until the cluster is ready, and acts in the lease that found it so.
+        """Waits and rebuilds until the cluster is ready, then runs `action` under the lease that found it ready.
 
-        `check` repeats the command's own checks, before each step. `kinds` are by default Lustre and compute.
+        `check` repeats the command's own checks before each step. `kinds` are the stacks that the command needs besides
+        base and teardown: by default Lustre and compute, if the profile has them.
         """
         wanted: dict[StackKind, object] = {"lustre": self.profile.storage.lustre, "compute": self.profile.compute}
         kinds = [kind for kind in wanted if wanted[kind]] if kinds is None else kinds
         readiness = Readiness(
-            self.id, self.stacks, self.clients.file_systems, self.parts, kinds, self.bucket, accept_partial_import
+            cluster=self.id,
+            stacks=self.stacks,
+            file_systems=self.clients.file_systems,
+            parts=self.parts,
+            kinds=kinds,
+            bucket=self.bucket,
+            accept_partial_import=accept_partial_import,
         )
         built = False
         with contextlib.ExitStack() as building:
@@ -270,7 +290,7 @@ class ClusterHandle:
                     if (step := readiness.next_step(commands)) is None:
                         return action(commands)
                     if self._operation is None and (isinstance(step, Build) or step.is_part_of_building):
-                        building.enter_context(self._during(commands, commands.begin_operation(command)))
+                        building.enter_context(self._operation_in_progress(commands, commands.begin_operation(command)))
                     if isinstance(step, Build) and "compute" in step.kinds:
                         commands.keep_new_pools_parked([pool.name for pool in self.profile.compute])
                     release = commands.records.get(Release, CLUSTER)
@@ -281,7 +301,7 @@ class ClusterHandle:
                 elif built:
                     raise OperationError(
                         f"Nothing was started, because {listing(step.kinds, 'and')} would have to be rebuilt a second "
-                        f"time. Check this computer's clock, and look at {self.id.command('status')}."
+                        f"time. Check this computer's clock, and run {self.id.command('status')}."
                     )
                 else:
                     self._rebuild(step)

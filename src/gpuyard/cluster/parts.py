@@ -1,4 +1,4 @@
-"""Checks the parts without which nothing may start, and creates again those that are known by their name alone."""
+"""Checks the resources that must exist before nodes start, and recreates those that are identified by name alone."""
 
 from __future__ import annotations
 
@@ -40,16 +40,16 @@ _LOG_RETENTION_DAYS = 90
 
 @dataclass(frozen=True)
 class TeardownFault:
-    """Why the teardown Lambda would not stop a cluster's bill."""
+    """A fault that would keep the teardown Lambda from stopping a cluster's nodes."""
 
     problem: str
-    # The command that fixes it. Without one, only a new teardown stack does.
+    # The command that fixes the fault. If this is None, the teardown stack must be replaced.
     fix: str | None = None
 
 
 @contextlib.contextmanager
-def _unless_denied() -> Iterator[None]:
-    """A check that the caller may not make finds no fault, so that a narrow role can still use the cluster."""
+def _ignoring_access_denied() -> Iterator[None]:
+    """Skips a check that the caller is not permitted to make, so that a limited role can still use the cluster."""
     try:
         yield
     except ClientError as error:
@@ -57,10 +57,10 @@ def _unless_denied() -> Iterator[None]:
             raise
 
 
-def _is_gone(look: Callable[[], object]) -> bool:
-    with _unless_denied():
+def _is_gone(lookup: Callable[[], object]) -> bool:
+    with _ignoring_access_denied():
         try:
-            look()
+            lookup()
         except ClientError as error:
             if not is_not_found(error):
                 raise
@@ -69,7 +69,7 @@ def _is_gone(look: Callable[[], object]) -> bool:
 
 
 def _topic_policy(topic: str) -> str:
-    """As in the base stack's template: the account's alarms and budgets may publish, and nobody without TLS."""
+    """Returns the base stack's topic policy: the account's alarms and budgets may publish, and TLS is required."""
     publishing = {"Action": "sns:Publish", "Resource": topic}
     services = {
         "Effect": "Allow",
@@ -83,7 +83,7 @@ def _topic_policy(topic: str) -> str:
 
 @dataclass(frozen=True)
 class Parts:
-    """Checks and restores the resources of one cluster without which nothing may start."""
+    """Checks and restores the resources that one cluster needs before its nodes may start."""
 
     aws: Aws
     cluster: ClusterId
@@ -91,8 +91,9 @@ class Parts:
     topic: AlertTopic
 
     def teardown_fault(self, stack: Stack) -> TeardownFault | None:
+        """Returns what is wrong with the teardown Lambda, its role or its schedule, or None if they are healthy."""
         aws, scheduled = self.aws, True
-        with _unless_denied():
+        with _ignoring_access_denied():
             resources = {each.type: each.physical_id for each in resources_of(aws, stack)}
             scheduled = "AWS::Events::Rule" in resources
             for kind, what in (("AWS::Lambda::Function", "Lambda"), ("AWS::IAM::Role", "Lambda's role")):
@@ -124,7 +125,7 @@ class Parts:
         return None
 
     def teardown_has_other_limits(self, stack: Stack, policy: Policy) -> bool:
-        """Whether the Lambda goes by an earlier profile than base stores, because a deploy ended between the two."""
+        """Returns whether the Lambda has an earlier profile's limits, because a deploy stopped after the base stack."""
         deployed = deployed_policy(self.aws, stack)
         return deployed is not None and deployed.without_rates() != policy.without_rates()
 
@@ -132,20 +133,20 @@ class Parts:
         return _is_gone(lambda: self.aws.s3.head_bucket(Bucket=bucket))
 
     def missing_for_mounting(self, file_system_id: str) -> str | None:
-        """The deleted resource without which no node can mount Lustre, if there is one."""
+        """Describes a deleted resource that nodes need to mount Lustre, or returns None if there is none."""
         aws, parameter = self.aws, self.cluster.names.lustre_parameter
         if is_deleted(aws, "AWS::FSx::FileSystem", file_system_id):
             return f"The file system {file_system_id}"
         return f"The parameter {parameter}" if is_deleted(aws, "AWS::SSM::Parameter", parameter) else None
 
     def edits_that_stacks_lack(self, stacks: Mapping[StackKind, Stack]) -> list[str]:
-        """The fields of the stored profile that nodes would contradict, because a deploy ended half way."""
+        """Returns the stored profile's fields that new nodes would not match, because a deploy stopped halfway."""
         complete = {kind: stack for kind, stack in stacks.items() if stack.was_complete}
         profiles = {kind: each.profile for kind, each in deployed_profiles(self.aws, complete).items()}
         fields: set[str] = set()
         if lustre := profiles.pop("lustre", None):
-            unlinked = profiles["base"].storage.datasets.keys() - lustre.storage.datasets.keys()
-            fields |= {f"storage.datasets.{name}" for name in unlinked}
+            unassociated = profiles["base"].storage.datasets.keys() - lustre.storage.datasets.keys()
+            fields |= {f"storage.datasets.{name}" for name in unassociated}
         if compute := profiles.get("compute"):
             pools = [pool.name for pool in compute.compute]
             fields |= {refusal.field for refusal in refusals(profiles["base"], profiles, pools)}
@@ -155,7 +156,10 @@ class Parts:
         return _is_gone(lambda: self.aws.sns.get_topic_attributes(TopicArn=self.topic.arn))
 
     def restore_table(self) -> bool:
-        """Creates the state table again if it is gone. CloudFormation knows it by its name, and so takes it over."""
+        """Recreates the state table if it has been deleted, and returns whether it did.
+
+        CloudFormation identifies the table by its name, so the stack manages the new table too.
+        """
         with contextlib.suppress(MissingTableError):
             self.table.control()
             return False
@@ -183,11 +187,12 @@ class Parts:
         dynamodb.update_time_to_live(
             TableName=name, TimeToLiveSpecification={"Enabled": True, "AttributeName": EXPIRY_ATTRIBUTE}
         )
-        # Without one, a Lambda that is broken as well would never be found late.
+        # Without a first heartbeat, a teardown Lambda that is also broken would never be reported as late.
         self.table.put(TeardownHeartbeat(CLUSTER, time.time()))
         return True
 
     def restore_topic(self, emails: Sequence[str]) -> bool:
+        """Recreates the alert topic and its subscriptions if it has been deleted, and returns whether it did."""
         if not self.topic_is_gone():
             return False
         sns, cluster = self.aws.sns, self.cluster.name
@@ -200,6 +205,7 @@ class Parts:
         return True
 
     def restore_log_group(self, name: str) -> bool:
+        """Recreates a log group if it has been deleted, and returns whether it did."""
         logs = self.aws.logs
         if not _is_gone(lambda: logs.describe_log_streams(logGroupName=name, limit=1)):
             return False

@@ -1,6 +1,6 @@
-"""What must happen before anything costly may start: a wait, a rebuild, or something that only a person can do.
+"""Decides what must happen before nodes or a job may start: a wait, a rebuild, or a manual fix.
 
-It is asked under the lease, and the command starts its nodes in the same lease that found nothing left to do.
+The decision is made under the lease. The command starts its nodes under the same lease that found the cluster ready.
 """
 
 from __future__ import annotations
@@ -20,24 +20,29 @@ from gpuyard.util.errors import OperationError
 from gpuyard.util.names import EXPORTED_FOLDERS, REVISION_OUTPUT, ClusterId, StackKind
 from gpuyard.util.wording import listing
 
-_STACKS_OF_NODES: tuple[StackKind, ...] = ("base", "teardown", "lustre", "compute")
+_STACKS_FOR_NODES: tuple[StackKind, ...] = ("base", "teardown", "lustre", "compute")
 
 
 @dataclass(frozen=True)
 class Wait:
+    """A step in which the command waits, and then checks again."""
+
     reason: str
-    # Whether the cluster is nearly ready, so that no release should begin meanwhile.
+    # Whether the wait is part of building the cluster, in which case no release may begin during it.
     is_part_of_building: bool = False
 
 
 @dataclass(frozen=True)
 class Build:
+    """A step in which the command deploys these stacks from the stored profile."""
+
     kinds: tuple[StackKind, ...]
     # The teardown stack holds no data, so a broken one is deleted and created again.
     replaces_teardown: bool = False
 
 
 def require_new_enough(teardown: Stack | None) -> None:
+    """Raises if a newer version of gpuyard has deployed the cluster."""
     if teardown and int(teardown.outputs.get(REVISION_OUTPUT, 1)) > CLUSTER_REVISION:
         raise OperationError(
             "A newer gpuyard has deployed this cluster, and this one could damage it. Upgrade gpuyard. "
@@ -46,7 +51,7 @@ def require_new_enough(teardown: Stack | None) -> None:
 
 
 def require_not_stuck(client: Stacks, kind: StackKind, stacks: Mapping[StackKind, Stack]) -> None:
-    """Raises for a failed stack that takes no update, with the way out of its status."""
+    """Raises if a stack has failed and cannot be updated. The error gives the commands that recover it."""
     stack = stacks[kind]
     if stack.status.endswith("_FAILED") and not is_replaceable(kind, stacks):
         problem = f"{stack.name} is {stack.status}: {client.failure_reason(stack)}"
@@ -54,6 +59,7 @@ def require_not_stuck(client: Stacks, kind: StackKind, stacks: Mapping[StackKind
 
 
 def deleted_bucket_text(cluster: ClusterId, bucket: str) -> str:
+    """Returns the message for a deleted checkpoint bucket, with the commands that recover from it."""
     return (
         f"The checkpoint bucket {bucket} has been deleted. Run `aws s3 mb s3://{bucket} --region {cluster.region}`; "
         "Lustre does not export a file twice, so copy what is still on /fsx to it from a node. Or run "
@@ -62,11 +68,13 @@ def deleted_bucket_text(cluster: ClusterId, bucket: str) -> str:
 
 
 def require_bucket(parts: Parts, bucket: str) -> None:
+    """Raises if the checkpoint bucket has been deleted."""
     if parts.bucket_is_gone(bucket):
         raise OperationError(f"Nothing was started. {deleted_bucket_text(parts.cluster, bucket)}")
 
 
 def unfinished_deploy_text(cluster: ClusterId, fields: Sequence[str]) -> str:
+    """Returns the message for a deploy that stopped before it applied `fields` to every stack."""
     return (
         f"The last deploy did not update every stack, so new nodes would not match {listing(fields, 'and')} in the "
         f"profile. Deploy again, or run {rebuilding_text(cluster, 'compute')}."
@@ -74,11 +82,11 @@ def unfinished_deploy_text(cluster: ClusterId, fields: Sequence[str]) -> str:
 
 
 def require_replaceable(cluster: ClusterId, fault: TeardownFault, stacks: Mapping[StackKind, Stack]) -> None:
-    """Raises unless deleting the teardown stack and creating it again is possible, and is what the fault needs."""
+    """Raises unless the teardown stack can be replaced, and replacing it is the right fix for the fault."""
     refusal = f"Nothing was started, because {fault.problem}."
     if fault.fix:
         raise OperationError(f"{refusal} Run `{fault.fix}`, and repeat this command in two minutes.")
-    # CloudFormation keeps the teardown stack for as long as Lustre's imports its role.
+    # CloudFormation cannot delete the teardown stack while the Lustre stack imports its role.
     if "lustre" in stacks and not stacks["lustre"].empty:
         raise OperationError(
             f"{refusal} Run {cluster.command('release')} and repeat this command, which then replaces the Lambda."
@@ -87,20 +95,20 @@ def require_replaceable(cluster: ClusterId, fault: TeardownFault, stacks: Mappin
 
 @dataclass
 class Readiness:
-    """One command's way to a cluster on which it may start nodes or a job."""
+    """Works out the steps that one command must take before it may start nodes or a job."""
 
     cluster: ClusterId
     stacks: Stacks
     file_systems: FileSystems
     parts: Parts
-    # The stacks that the command needs beside base and teardown.
+    # The stacks that the command needs besides base and teardown.
     kinds: Sequence[StackKind]
     bucket: str
     accept_partial_import: bool = False
     _import_retried: bool = False
 
     def next_step(self, commands: Commands) -> Wait | Build | None:
-        """None when the cluster is ready. Raises where it takes a person."""
+        """Returns the next step, or None if the cluster is ready. Raises if a manual fix is needed."""
         cluster = self.cluster
         if other := commands.other_operation():
             return Wait(f"`gpuyard {other.command}` is changing the cluster")
@@ -109,7 +117,7 @@ class Readiness:
                 commands.abandon_release()
             return Wait("a release is under way; the cluster is rebuilt from S3 when it has ended")
         # Lustre and compute decide whether teardown can be replaced, even where the command needs neither.
-        stacks = {kind: stack for kind in _STACKS_OF_NODES if (stack := self.stacks.find(kind))}
+        stacks = {kind: stack for kind in _STACKS_FOR_NODES if (stack := self.stacks.find(kind))}
         needed = {kind: stack for kind, stack in stacks.items() if kind in ("base", "teardown", *self.kinds)}
         if "base" not in stacks or stacks["base"].empty:
             raise OperationError(f"{cluster.name} has been destroyed meanwhile. Deploy it again.")
@@ -128,7 +136,7 @@ class Readiness:
     def _build_step(self, commands: Commands, stacks: Mapping[StackKind, Stack]) -> Build | None:
         missing = [kind for kind in self.kinds if kind not in stacks or stacks[kind].empty]
         teardown = stacks.get("teardown")
-        # Every rebuild begins with teardown, so that the Lambda is never older than the stacks that it looks after.
+        # Every rebuild begins with teardown, so that the Lambda is never older than the stacks that it manages.
         build = Build(("teardown", *missing))
         if teardown is None or teardown.empty:
             return build
@@ -149,27 +157,27 @@ class Readiness:
                 f"{gone} has been deleted or has failed, so no node could mount /fsx. Run {release}, and repeat this "
                 "command."
             )
-        links = self.file_systems.associations(lustre.file_system_id)
-        status = import_status(self.file_systems, lustre, links)
+        associations = self.file_systems.associations(lustre.file_system_id)
+        status = import_status(self.file_systems, lustre, associations)
         if status.problem and REVISION_OUTPUT not in teardown.outputs:
             # Each pass of the first release's Lambda would erase the record of a retry, or of an accepted failure.
             return Build(("teardown",))
         accepted = status.problem and self.accept_partial_import
-        if (known := as_imported(lustre, links) if accepted else status.lustre) != lustre:
+        if (known := as_imported(lustre, associations) if accepted else status.lustre) != lustre:
             records.save(known)
         if status.waiting_for:
             return Wait(status.waiting_for, is_part_of_building=True)
-        return self._retry_import(commands, known, links) if known.import_problem else None
+        return self._retry_import(commands, known, associations) if known.import_problem else None
 
-    def _retry_import(self, commands: Commands, lustre: LustreState, links: Sequence[Association]) -> Wait:
-        cluster, pending = self.cluster, pending_links(lustre, links)
-        # An import puts S3's version in place of a file that a node has changed and FSx has not yet exported.
-        harmless = lustre.writer_seen_at is None or not any(link.folder in EXPORTED_FOLDERS for link in pending)
-        if self._import_retried or not harmless or broken_link(pending):
+    def _retry_import(self, commands: Commands, lustre: LustreState, associations: Sequence[Association]) -> Wait:
+        cluster, pending = self.cluster, pending_links(lustre, associations)
+        # An import would overwrite a file that a node has changed and FSx has not yet exported.
+        is_retry_safe = lustre.writer_seen_at is None or not any(each.folder in EXPORTED_FOLDERS for each in pending)
+        if self._import_retried or not is_retry_safe or broken_link(pending):
             raise OperationError(
                 f"Nothing was started, because files are missing on /fsx. {lustre.import_problem}.\n"
                 f"The log group {cluster.names.lustre_logs} names them. "
-                + ("Fix the cause and repeat this command, which imports again. " if harmless else "")
+                + ("Fix the cause and repeat this command, which imports again. " if is_retry_safe else "")
                 + f"To start without them, run {cluster.command('up', '--accept-partial-import')}."
             )
         self._import_retried = True

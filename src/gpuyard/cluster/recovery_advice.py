@@ -1,4 +1,4 @@
-"""The commands that lead out of a damaged state, in the words that every command uses for them."""
+"""Builds the advice on recovering a damaged cluster, so that every command words it the same way."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ def _cloudformation_text(cluster: ClusterId, verb: str, kind: StackKind) -> str:
 
 
 def building_text(cluster: ClusterId, kind: StackKind) -> str:
-    """The command that creates a stack which is missing or empty."""
+    """Returns the command that creates a missing or empty stack."""
     return _DEPLOY if kind in ("base", "sagemaker") else f"{cluster.command('up')} or {_DEPLOY}"
 
 
 def rebuilding_text(cluster: ClusterId, kind: StackKind) -> str:
-    """The commands that delete a stack safely and create it again."""
+    """Returns the commands that delete a stack safely and create it again."""
     release, delete = cluster.command("release"), _cloudformation_text(cluster, "delete-stack", kind)
     deleting = {
         "base": f"{cluster.command('destroy')}, which keeps the checkpoint bucket,",
@@ -33,17 +33,17 @@ def rebuilding_text(cluster: ClusterId, kind: StackKind) -> str:
 
 
 def is_replaceable(kind: StackKind, stacks: Mapping[StackKind, Stack]) -> bool:
-    """Whether a stack has failed, and a command may simply delete it and create it again."""
+    """Returns whether a stack has failed, and a command may safely delete and recreate it."""
     status = stacks[kind].status
     if kind not in ("teardown", "sagemaker") or not status.endswith("_FAILED"):
         return False
-    # After a failed update the old Lambda may still work, so it stays while it has something to look after.
+    # After a failed update the old Lambda may still work, so it is kept for as long as Lustre or compute exists.
     is_released = all(stacks[each].empty for each in ("lustre", "compute") if each in stacks)
     return not stacks[kind].was_complete or (kind == "teardown" and is_released)
 
 
 def way_out(cluster: ClusterId, kind: StackKind, stacks: Mapping[StackKind, Stack]) -> str:
-    """What to do about a stack that has failed."""
+    """Returns the instructions for recovering a failed stack."""
     stack = stacks[kind]
     if stack.empty or is_replaceable(kind, stacks):
         return f"Fix the cause, and run {building_text(cluster, kind)}."

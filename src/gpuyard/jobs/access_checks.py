@@ -1,4 +1,4 @@
-"""Whether the nodes could get at what a job needs, asked before anything is woken or uploaded."""
+"""Checks that the nodes can reach what a job needs, before any node is started or any code is uploaded."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from gpuyard.profile import Profile
 from gpuyard.util.errors import InputError
 from gpuyard.util.names import CLUSTER_TAG
 
-_OWN_INDEX = re.compile(r"^\s*(--no-index|--index-url|-i|--proxy)\b", re.MULTILINE)
+_CUSTOM_INDEX_OPTION = re.compile(r"^\s*(--no-index|--index-url|-i|--proxy)\b", re.MULTILINE)
 _INDEX_VARIABLES = {"PIP_INDEX_URL", "PIP_NO_INDEX", "PIP_PROXY", "HTTPS_PROXY", "https_proxy"}
 
 
-def _is_cut_off(aws: Aws, profile: Profile) -> bool:
+def _has_no_internet_route(aws: Aws, profile: Profile) -> bool:
     if profile.network.vpc_id is None:
         return profile.network.egress == "endpoints"
     try:
@@ -31,17 +31,18 @@ def _is_cut_off(aws: Aws, profile: Profile) -> bool:
 
 
 def require_network(aws: Aws, profile: Profile, request: Request) -> None:
+    """Raises if the job needs PyPI or a registry other than the region's ECR, and the nodes have no internet route."""
     lines = (line.strip() for line in (request.requirements or "").splitlines())
     needs_index = (
         any(line and not line.startswith("#") for line in lines)
-        and not _OWN_INDEX.search(request.requirements or "")
+        and not _CUSTOM_INDEX_OPTION.search(request.requirements or "")
         and not _INDEX_VARIABLES & {*request.env, *request.secrets}
     )
-    far_image = request.image is not None and not is_in_ecr(request.image, profile.region)
-    if not (needs_index or far_image) or not _is_cut_off(aws, profile):
+    needs_registry = request.image is not None and not is_in_ecr(request.image, profile.region)
+    if not (needs_index or needs_registry) or not _has_no_internet_route(aws, profile):
         return
     ecr = f"an --image from ECR in {profile.region}"
-    if far_image:
+    if needs_registry:
         raise InputError(f"The nodes have no route to the internet, and could not pull {request.image}. Give {ecr}.")
     raise InputError(
         f"The nodes have no route to the internet, so pip could not install requirements.txt. Give {ecr}, or begin "
@@ -50,7 +51,7 @@ def require_network(aws: Aws, profile: Profile, request: Request) -> None:
 
 
 def require_secrets(aws: Aws, cluster: str, request: Request, *, has_policies: bool) -> None:
-    """Looks at each secret's tags, and never at its value."""
+    """Raises if a secret is missing, or lacks the tag that lets jobs read it. No secret's value is read."""
     for variable, arn in request.secrets.items():
         region = arn.split(":")[3]
         try:

@@ -1,4 +1,4 @@
-"""A job that moves from one backend to another must not start before its checkpoints have arrived.
+"""Delays a job that moves from one backend to another until its checkpoints have arrived.
 
 On a pool, checkpoints go to Lustre, which exports them to S3 later. On SageMaker they go straight to S3, from which
 Lustre imports them later. Without Lustre no job counts as ended before its files are in S3, so nothing has to wait.
@@ -16,41 +16,41 @@ from gpuyard.util.durations import HOUR, MINUTE, duration_text
 from gpuyard.util.errors import OperationError
 
 _POLL_SECONDS = 20
-_SILENCE_TIMEOUT, _COPY_TIMEOUT = 15 * MINUTE, 12 * HOUR
+_METRIC_TIMEOUT, _COPY_TIMEOUT = 15 * MINUTE, 12 * HOUR
 
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """The last job that has used a name's checkpoints, in a cluster with Lustre."""
+    """The last job that used the checkpoints of a job name, in a cluster with Lustre."""
 
     status: JobStatus
-    # When it began writing them straight to S3, by the system clock. None if it wrote them to Lustre.
+    # The system time at which the job began writing checkpoints directly to S3. None if it wrote them to Lustre.
     direct_upload_start: float | None
 
 
 def await_export(cluster: ClusterHandle, earlier: EarlierRun) -> None:
-    """Waits until Lustre has exported all that the earlier run has written. For a job that reads straight from S3."""
+    """Waits until Lustre has exported the earlier run's files, so that the next job can read them from S3."""
     if earlier.direct_upload_start is not None or earlier.status.ended_at is None:
         return
     if cluster.stacks.find("lustre") is None:
         return
     name, clock, file_systems = earlier.status.name, cluster.clock, cluster.clients.file_systems
-    ended_at, began_at, said = from_iso_time(earlier.status.ended_at), clock.now(), False
+    ended_at, began_at, announced = from_iso_time(earlier.status.ended_at), clock.now(), False
     while lustre := cluster.table.get(LustreState, CLUSTER):
         now = clock.now()
         if max(lustre.drained_at or 0, lustre.created_at) > ended_at:
             return
         age = file_systems.export_queue_age(lustre.file_system_id, ended_at, now) if now > ended_at + MINUTE else None
-        # The reading is some minutes old, and other jobs may keep the queue from ever being empty.
-        if age is not None and (age == 0 or now - age > ended_at + _SILENCE_TIMEOUT):
+        # The metric is a few minutes old, and other jobs may keep the queue from ever being empty.
+        if age is not None and (age == 0 or now - age > ended_at + _METRIC_TIMEOUT):
             return
-        if now - began_at > (_SILENCE_TIMEOUT if age is None else _COPY_TIMEOUT):
-            seen = "FSx does not report its export queue" if age is None else f"its queue is {duration_text(age)} old"
+        if now - began_at > (_METRIC_TIMEOUT if age is None else _COPY_TIMEOUT):
+            reason = "FSx does not report its export queue" if age is None else f"its queue is {duration_text(age)} old"
             raise OperationError(
-                f"The checkpoints of {name} may not have reached S3 from Lustre: {seen}. Nothing was started. "
+                f"The checkpoints of {name} may not have reached S3 from Lustre: {reason}. Nothing was started. "
                 "Try again later, or run `gpuyard release`, which exports everything."
             )
-        if not said:
+        if not announced:
             cluster.say(f"Waiting: Lustre is exporting the checkpoints of {name} to S3.")
-        said = True
+        announced = True
         clock.sleep(_POLL_SECONDS)

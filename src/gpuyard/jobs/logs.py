@@ -7,7 +7,7 @@ from typing import Protocol
 
 from gpuyard.aws.clients import Aws
 
-# One node's lines can become readable after later ones of another.
+# Each read overlaps the last, because one node's lines can arrive after another node's later lines.
 _LOOK_BACK_MS = 30_000
 
 
@@ -15,7 +15,7 @@ class LogReader(Protocol):
     """Reads one job's output, a part at a time."""
 
     def new_lines(self) -> Iterator[str]:
-        """The lines that no earlier call has returned."""
+        """Yields the lines that no earlier call has returned."""
 
 
 class CloudWatchLogReader:
@@ -35,7 +35,7 @@ class CloudWatchLogReader:
                 for event in (event for event in page["events"] if event["eventId"] not in self._seen):
                     self._seen[event["eventId"]] = event["timestamp"]
                     yield event["message"]
-                # Within the page too, or weeks of output would all be remembered.
+                # Old event ids are dropped after every page, or reading weeks of output would keep them all in memory.
                 self._from_ms = max(self._from_ms, max(self._seen.values(), default=0) - _LOOK_BACK_MS)
                 self._seen = {event: at for event, at in self._seen.items() if at >= self._from_ms}
         except self._aws.logs.exceptions.ResourceNotFoundException:

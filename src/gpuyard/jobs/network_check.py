@@ -1,4 +1,4 @@
-"""`gpuyard check`: an ordinary job whose script is an all-reduce, and the judging of what it printed."""
+"""Writes the all-reduce job of `gpuyard check`, and evaluates its output."""
 
 from __future__ import annotations
 
@@ -22,14 +22,18 @@ _FAILED_CONVOLUTION = re.compile(r"\[rank \d+\] convolution: (\{.*\})")
 
 @dataclass(frozen=True)
 class GroupResult:
+    """The measured bandwidth of one group of nodes."""
+
     nodes: list[str]
     gb_per_second: float
-    # `unknown` where there is no published figure for this type and number of nodes.
+    # The result is `unknown` if there is no published figure for this instance type and number of nodes.
     result: Literal["passed", "failed", "unknown"]
 
 
 @dataclass(frozen=True)
 class NetworkCheck:
+    """The report of `gpuyard check`. The field names are the JSON that it prints with `--json`."""
+
     instance_type: str
     failed: bool
     published_gb_per_second: float | None
@@ -39,7 +43,7 @@ class NetworkCheck:
 
 
 def write_job(folder: Path, instance_type: str, *, installs_torch: bool) -> list[str]:
-    """Returns its command."""
+    """Writes the job's files to `folder`, and returns the job's command."""
     shutil.copy(Path(runtime.__file__).with_name("allreduce.py"), folder)
     if installs_torch:
         (folder / REQUIREMENTS).write_text("torch\n")
@@ -49,7 +53,7 @@ def write_job(folder: Path, instance_type: str, *, installs_torch: bool) -> list
 
 
 def _convolution_problems(lines: Sequence[str], nodes: Sequence[str]) -> list[str]:
-    """One for each distinct error, since a wrong library fails in the same way on every node."""
+    """Returns a message for each distinct error, since a wrong library fails in the same way on every node."""
     failed: dict[str, set[str]] = {}
     for line in lines:
         if found := _FAILED_CONVOLUTION.fullmatch(line):
@@ -59,9 +63,10 @@ def _convolution_problems(lines: Sequence[str], nodes: Sequence[str]) -> list[st
 
 
 def judge(instance_type: str, lines: Iterable[str], nodes: Sequence[str], warnings: Sequence[str]) -> NetworkCheck:
+    """Compares the bandwidths in the job's output with the published figure, and collects any other problems."""
     lines = list(lines)
     printed = (json.loads(found[1]) for line in lines if (found := _RESULT.fullmatch(line)))
-    # A later attempt's result takes the place of an earlier one's.
+    # A later attempt's result replaces an earlier one's.
     results = sorted({each["first"]: each for each in printed}.items())
     published, groups, problems = PUBLISHED.get(instance_type), [], list(warnings)
     for first, each in results:
@@ -76,4 +81,11 @@ def judge(instance_type: str, lines: Iterable[str], nodes: Sequence[str], warnin
         problems.append("the all-reduce gave no result")
     failed = bool(problems) or any(group.result == "failed" for group in groups)
     figure, source = (published.gb_per_second, published.source) if published else (None, None)
-    return NetworkCheck(instance_type, failed, figure, source, groups, problems)
+    return NetworkCheck(
+        instance_type=instance_type,
+        failed=failed,
+        published_gb_per_second=figure,
+        source=source,
+        groups=groups,
+        problems=problems,
+    )

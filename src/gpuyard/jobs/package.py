@@ -1,4 +1,4 @@
-"""Turns the user's folder into one archive. The same files give the same bytes."""
+"""Packs the user's folder into one archive. The same files always give the same bytes."""
 
 from __future__ import annotations
 
@@ -23,19 +23,21 @@ MOST_MIB = 200
 MOST_FILES = 50_000
 REQUIREMENTS = "requirements.txt"
 _NEVER_UPLOADED = (".git", "__pycache__")
-# Requirements that name other files, whose contents then decide what is installed too.
-_NAMES_FILES = re.compile(
+# This matches requirements that refer to other files, whose contents then also affect what is installed.
+_REFERS_TO_FILES = re.compile(
     r"^\s*(-[rcef]|--(requirement|constraint|editable|find-links)|[^#\n]*(/|\.whl)|\.)", re.MULTILINE
 )
 
-# Each .gitignore that applies, outermost first, with the folder that it stands in.
+# The .gitignore files that apply, outermost first, each with the folder that contains it.
 _Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
 class Folder:
+    """The files of the user's folder that are to be uploaded."""
+
     path: Path
-    # Sizes by the files' paths in the folder.
+    # The size of each file in bytes, by its path relative to the folder.
     files: dict[str, int]
     warnings: list[str] = field(default_factory=list)
 
@@ -50,8 +52,11 @@ class Folder:
 
 @dataclass(frozen=True)
 class Archive:
+    """A packed folder, as a .tar.gz file."""
+
     data: bytes
     digest: str
+    # Jobs with the same key share a Python environment. None if the folder has no requirements.txt.
     environment_key: str | None
 
 
@@ -62,23 +67,24 @@ def _read_rules(folder: Path) -> _Rules:
     try:
         return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig", "replace").splitlines()))]
     except ValueError as error:
-        raise InputError(f"{file} cannot be read: {error}. Mend or remove that line.") from None
+        raise InputError(f"{file} cannot be read: {error}. Fix or remove that line.") from None
 
 
 def _is_ignored(path: Path, rules: _Rules, *, is_folder: bool) -> bool:
-    verdicts = (spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder) for base, spec in reversed(rules))
-    return next((each.include for each in verdicts if each.include is not None), False)
+    suffix = "/" if is_folder else ""
+    matches = (spec.check_file(path.relative_to(base).as_posix() + suffix) for base, spec in reversed(rules))
+    return next((each.include for each in matches if each.include is not None), False)
 
 
-def _rules_from_above(folder: Path) -> _Rules:
-    """Up to the repository's root, but none that would ignore the very folder that the user has named."""
+def _parent_rules(folder: Path) -> _Rules:
+    """Returns the parent folders' rules up to the repository's root, except any that ignore `folder` itself."""
     root = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
     above = [each for each in reversed(folder.parents) if each.is_relative_to(root)]
     return [rule for each in above for rule in _read_rules(each) if not _is_ignored(folder, [rule], is_folder=True)]
 
 
 def _walk(folder: Path, rules: _Rules, inside: frozenset[Path], warnings: list[str]) -> Iterator[Path]:
-    """Follows links, since what they point to is not on the nodes."""
+    """Yields the files to upload. Symbolic links are followed, because their targets do not exist on the nodes."""
     rules = [*rules, *_read_rules(folder)]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir()
@@ -90,15 +96,16 @@ def _walk(folder: Path, rules: _Rules, inside: frozenset[Path], warnings: list[s
         elif path.is_file():
             yield path
         else:
-            warnings.append(f"{path} is left out: it is no file, or a link that leads nowhere or in a circle")
+            warnings.append(f"{path} is left out: it is a special file, or a broken or circular symbolic link")
 
 
 def read_folder(given: Path) -> Folder:
+    """Lists the files of a folder that git does not ignore. Raises if they exceed the upload limits."""
     if not os.path.isdir(given):  # noqa: PTH112 (pathlib raises on a name that is too long)
         raise InputError(f"--dir: {given} is not a folder.")
     folder = Folder(given.resolve(), {})
     try:
-        for file in _walk(folder.path, _rules_from_above(folder.path), frozenset([folder.path]), folder.warnings):
+        for file in _walk(folder.path, _parent_rules(folder.path), frozenset([folder.path]), folder.warnings):
             folder.files[file.relative_to(folder.path).as_posix()] = file.stat().st_size
             if len(folder.files) > MOST_FILES:
                 break
@@ -125,6 +132,7 @@ def _require_within_limits(folder: Folder) -> None:
 
 
 def pack(folder: Folder) -> Archive:
+    """Packs a folder into a reproducible archive."""
     buffer = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=6, mtime=0) as compressed,
@@ -137,11 +145,11 @@ def pack(folder: Folder) -> Archive:
                 raise InputError(f"Cannot read {error.filename}: {error.strerror}. Add it to .gitignore.") from None
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(content), 0o755 if os.access(folder.path / name, os.X_OK) else 0o644
-            # Not zero: a wheel that pip builds from the folder takes no date before 1980.
+            # The time is fixed but not zero, because pip cannot build a wheel from files dated before 1980.
             member.mtime = 1_000_000_000
             archive.addfile(member, io.BytesIO(content))
     digest, requirements = hashlib.sha256(buffer.getvalue()).hexdigest(), folder.requirements
     if requirements is None:
         return Archive(buffer.getvalue(), digest, None)
-    key = digest if _NAMES_FILES.search(requirements) else hashlib.sha256(requirements.encode()).hexdigest()
+    key = digest if _REFERS_TO_FILES.search(requirements) else hashlib.sha256(requirements.encode()).hexdigest()
     return Archive(buffer.getvalue(), digest, key[:16])

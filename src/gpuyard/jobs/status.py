@@ -1,4 +1,4 @@
-"""Jobs as they are reported. The field names are the JSON that `gpuyard jobs --json` prints."""
+"""The status of a job. The field names are the JSON that `gpuyard jobs --json` prints."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gpuyard.util.wording import listing, nearest
 JobState = Literal["waiting", "running", "stopping", "succeeded", "failed", "cancelled", "stopped"]
 
 # A shell reports a process that a signal has killed as this plus the signal's number.
-_SIGNALLED = 128
+_SIGNAL_EXIT_BASE = 128
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,21 @@ class FirstFailure:
 
     rank: int | None
     node: str
-    # Negative for a signal.
+    # The exit status, which is negative if a signal killed the process.
     status: int
     last_lines: list[str]
 
 
 @dataclass(frozen=True)
 class Bill:
-    """For a job on SageMaker that has ended. The seconds are each instance's, and the dollars those of all."""
+    """The cost of a SageMaker job that has ended. Seconds are per instance, and dollars are for all instances."""
 
     billed_seconds: int
     warm_pool_seconds: int
-    # None where the price is unknown.
+    # The cost is None if the price is unknown.
     usd: float | None
     usd_is_lower_bound: bool
-    # None without spot.
+    # The savings are None unless the job ran on spot.
     spot_saved_percent: float | None
     spot_saved_usd: float | None
 
@@ -58,7 +58,7 @@ class JobStatus:
     checkpoints: str
     submitted_at: str
     ended_at: str | None = None
-    # What `run` exits with. None until the job has ended.
+    # The exit status of `gpuyard run`. None until the job has ended.
     exit_status: int | None = None
     failure: FirstFailure | None = None
     warnings: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class JobStatus:
         return self.ended_at is None
 
     def with_result(self, result: Result) -> JobStatus:
-        """This job as it is reported once it has ended."""
+        """Returns a copy of this status with the job's final result filled in."""
         failure = result.failure
         status = failure.status if failure else int(result.outcome != "succeeded")
         return replace(
@@ -78,13 +78,16 @@ class JobStatus:
             reason=result.reason,
             attempts=result.attempts,
             ended_at=iso_time(result.at),
-            exit_status=status if status >= 0 else _SIGNALLED - status,
+            exit_status=status if status >= 0 else _SIGNAL_EXIT_BASE - status,
             failure=FirstFailure(failure.rank, failure.node, failure.status, failure.lines) if failure else None,
         )
 
 
 def find_job(jobs: list[JobStatus], wanted: str | None) -> JobStatus:
-    """By id, or the latest of that name. With neither, the one that is live, or else the latest."""
+    """Finds a job by its id, or the latest job of that name.
+
+    If `wanted` is None, this returns the live job, or else the latest one.
+    """
     if not jobs:
         raise InputError("This cluster has had no job. Start one with `gpuyard run`.")
     live = [each for each in jobs if each.is_live]

@@ -16,10 +16,11 @@ from gpuyard.util.durations import DAY, duration_text
 from gpuyard.util.errors import InputError
 from gpuyard.util.names import CODE_FOLDER, ClusterId
 
-_WARNS_WITHIN = DAY
+_WARNING_HORIZON = DAY
 
 
 def code_key(profile: Profile, archive: Archive) -> str:
+    """Returns the S3 key to which a job's archive is uploaded."""
     return f"{profile.checkpoint_prefix}/{CODE_FOLDER}/{archive.digest}.tar.gz"
 
 
@@ -36,11 +37,13 @@ def require_name_free(cluster: ClusterHandle, records: Records, name: str) -> No
 
 
 def limit_warning(limit: str, due: float | None, now: float) -> Iterator[str]:
-    if due is not None and due - now < _WARNS_WITHIN:
+    """Yields a warning if a limit will stop the job within a day."""
+    if due is not None and due - now < _WARNING_HORIZON:
         yield f"{limit} will stop this job in about {duration_text(due - now)}, at {time_text(due)}"
 
 
 def cap_warning(cluster: ClusterHandle, more_hourly_usd: float) -> Iterator[str]:
+    """Yields a warning if the monthly cap will stop the job within a day, given the job's added hourly cost."""
     now, policy = cluster.clock.now(), cluster.policy
     spend = cluster.table.get_if_readable(Spend, CLUSTER) or Spend(CLUSTER, "", 0, 0, now)
     due = cap_time(replace(spend, hourly_usd=spend.hourly_usd + more_hourly_usd), policy.monthly_cap_usd)

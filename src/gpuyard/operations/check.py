@@ -26,12 +26,12 @@ def start_check(
         raise InputError(f"The pool {pool.name} has one GPU, and an all-reduce needs two.")
     with tempfile.TemporaryDirectory(prefix="gpuyard-") as folder:
         command = network_check.write_job(Path(folder), pool.instance_type, installs_torch=image is None)
-        # A broken network hangs more often than it fails.
+        # The job has a stall timeout, because a broken network hangs more often than it fails.
         request = read_request(command, Path(folder), cluster.clock.now(), image=image, park=park, stall_timeout="15m")
         return run_job(job_client(cluster, None), request, Target(pool.name), user)
 
 
 def check_result(cluster: ClusterHandle, job: JobStatus, output: Sequence[str]) -> network_check.NetworkCheck:
-    """The verdict on the output of an all-reduce that has succeeded."""
+    """Evaluates the output of an all-reduce job that has succeeded."""
     instance_type = cluster.one_pool(job.pool).instance_type
     return network_check.judge(instance_type, output, cluster.table.job_nodes(job.id), job.warnings)

@@ -1,4 +1,4 @@
-"""`gpuyard cost`: which prices it uses, which pool it compares, and its check against `--fail-above`."""
+"""`gpuyard cost`: chooses the prices and the pool to compare, and checks the bill against `--fail-above`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def compare_pool(profile: Profile, name: str | None, hours: float, assumed: Assumptions, lookup: Lookup) -> Comparison:
+    """Compares the purchase options for one pool, or for SageMaker if the profile has no pools."""
     parts: dict[str, Pool | SageMaker] = {pool.name: pool for pool in profile.compute}
     parts = parts or ({"sagemaker": profile.sagemaker} if profile.sagemaker else {})
     if name not in parts and (name is not None or len(parts) > 1):
@@ -29,7 +30,7 @@ def compare_pool(profile: Profile, name: str | None, hours: float, assumed: Assu
 
 
 def live_lookup(aws: Aws, profile: Profile, today: date, say: Callable[[str], None]) -> Lookup:
-    """What AWS does not give falls back on the bundled price, with that one's own date."""
+    """Returns a lookup of AWS's current prices. If AWS has none, it gives the bundled price with its own date."""
     from gpuyard.cost.live import LivePrices, is_listed
 
     live = LivePrices(aws, today, profile.network.zone)
@@ -53,7 +54,7 @@ def require_under(bill: Bill, limit: float, say: Callable[[str], None]) -> None:
             f"It costs {dollars(usd, bill.is_lower_bound(state))} an hour, which is above ${limit:,.2f}."
         )
     unknown = [item for item in bill.items if item.is_lower_bound]
-    # The rest only warns: without an account, the user has no way to give its price.
+    # Other unknown prices only give a warning, because the user cannot supply them without an account.
     if nodes := next((item for item in unknown if item.category == "nodes"), None):
         raise OperationError(
             f"It cannot be shown to be under ${limit:,.2f}: {nodes.what} has no known price. Set usd_per_node_hour."

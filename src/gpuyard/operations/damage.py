@@ -1,4 +1,4 @@
-"""What `gpuyard status` says about failed stacks and missing parts, each with the commands that repair it."""
+"""Describes failed stacks and missing resources for `gpuyard status`, with the commands that repair them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gpuyard.util.names import BUCKET_OUTPUT, ClusterId, StackKind
 
 
 def stack_problems(cluster: ClusterId, client: Stacks, stacks: Mapping[StackKind, Stack]) -> Iterator[str]:
+    """Yields a message for a missing base stack, and for each stack that has failed or is empty."""
     if "base" not in stacks:
         yield (
             f"{cluster.names.stack('base')} has been deleted. Run {cluster.command('destroy')}, which deletes the "
@@ -31,14 +32,17 @@ def stack_problems(cluster: ClusterId, client: Stacks, stacks: Mapping[StackKind
 def part_problems(
     parts: Parts, stacks: Mapping[StackKind, Stack], control: Records, groups: Mapping[str, Group], policy: Policy
 ) -> Iterator[str]:
-    """For a cluster whose base stack is complete. `control` is empty if the table is gone."""
+    """Yields a message for each missing or outdated resource of a cluster whose base stack is complete.
+
+    `control` is empty if the state table has been deleted.
+    """
     cluster, up = parts.cluster, parts.cluster.command("up")
     yield from _teardown_problems(parts, stacks, has_table=bool(control.items))
     if parts.topic_is_gone():
         yield f"The alert topic has been deleted, so nobody gets alerts. Run {building_text(cluster, 'compute')}."
     if parts.bucket_is_gone(bucket := stacks["base"].outputs[BUCKET_OUTPUT]):
         yield deleted_bucket_text(cluster, bucket)
-    # While any stack is changing, a deploy may still be on its way to the later ones.
+    # While any stack is changing, a deploy may still be about to update the later stacks.
     settled = [] if any(each.busy for each in stacks.values()) else [k for k in stacks if stacks[k].was_complete]
     if "teardown" in settled and parts.teardown_has_other_limits(stacks["teardown"], policy):
         yield (
@@ -52,7 +56,7 @@ def part_problems(
         yield unfinished_deploy_text(cluster, fields)
     lustre = control.get_if_readable(LustreState, CLUSTER) if "lustre" in stacks else None
     if lustre and lustre.import_problem:
-        yield f"{lustre.import_problem}. {up} tries again, or says how to go on."
+        yield f"{lustre.import_problem}. {up} tries again, or explains what to do."
 
 
 def _teardown_problems(parts: Parts, stacks: Mapping[StackKind, Stack], *, has_table: bool) -> Iterator[str]:
@@ -61,7 +65,7 @@ def _teardown_problems(parts: Parts, stacks: Mapping[StackKind, Stack], *, has_t
     if teardown is None:
         yield f"Nothing stops this cluster: it has no teardown stack. Unless a deploy is running, run {building}."
     elif has_table and teardown.was_complete and not teardown.busy and (fault := parts.teardown_fault(teardown)):
-        # CloudFormation keeps the teardown stack for as long as Lustre's imports its role.
+        # CloudFormation cannot delete the teardown stack while the Lustre stack imports its role.
         replacing = rebuilding_text(cluster, "lustre") if "lustre" in stacks else building
         fix = f"`{fault.fix}`" if fault.fix else replacing
         yield f"Nothing stops this cluster: {fault.problem}. Run {fix}."

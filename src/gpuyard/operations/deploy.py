@@ -39,7 +39,7 @@ def deploy_profile(aws: Aws, profile: Profile, file: Path, clock: Clock, user: U
         if any(check.result == "failed" for check in checks):
             raise OperationError("Preflight failed, so nothing was changed.")
     with tempfile.TemporaryDirectory(prefix="gpuyard-") as folder:
-        # Synthesis comes before the question, so that an edit made while that waits cannot slip past the checks.
+        # Synthesis comes before the prompt, so that an edit made while the prompt waits cannot bypass the checks.
         synthesize(file, assembly := Path(folder))
         # This raises without a usable CDK CLI, before a stack is deleted that only the CLI could create again.
         find_cli(assembly)
@@ -55,11 +55,11 @@ def deploy_profile(aws: Aws, profile: Profile, file: Path, clock: Clock, user: U
 def carry_out(
     aws: Aws, profile: Profile, agreed: Plan, assembly: Path, clock: Clock, say: Callable[[str], None]
 ) -> None:
-    """Deploys what was agreed to, once every check has been repeated with other commands kept away."""
+    """Deploys the confirmed plan, after locking other commands out and repeating the plan's checks."""
     name, region = profile.name, profile.region
     if is_new := not holds_a_cluster(Stacks(aws, name).find("base")):
-        # Alone and first, because it holds the table through which commands take turns.
-        _require_same(agreed, plan_deploy(aws, profile))
+        # The base stack is deployed first, because it holds the table that commands use to lock each other out.
+        _require_same_plan(agreed, plan_deploy(aws, profile))
         deploy_assembly(assembly, region, [Names(name).stack("base")])
     cluster = open_cluster(aws, name, clock, say)
 
@@ -68,7 +68,7 @@ def carry_out(
 
     with cluster.exclusive("deploy", check):
         plan = plan_deploy(aws, profile)
-        _require_same(replace(agreed, deployed=plan.deployed) if is_new else agreed, plan)
+        _require_same_plan(replace(agreed, deployed=plan.deployed) if is_new else agreed, plan)
         for kind in plan.abandoned_stacks:
             delete_stack(aws, name, kind, clock, say)
         base = Stacks(aws, name).find("base") if _replaces_subnet(cluster.profile, profile) else None
@@ -82,7 +82,7 @@ def _replaces_subnet(old: Profile, new: Profile) -> bool:
     return places[0] != places[1]
 
 
-def _require_same(agreed: Plan, now: Plan) -> None:
+def _require_same_plan(agreed: Plan, now: Plan) -> None:
     if (agreed.deployed, agreed.starting_pools, agreed.abandoned_stacks) != (
         now.deployed,
         now.starting_pools,

@@ -1,4 +1,4 @@
-"""What a deploy would do to a cluster, and whether its edits are safe, found out before anything changes."""
+"""Works out what a deploy would do to a cluster and whether its edits are safe, before anything is changed."""
 
 from __future__ import annotations
 
@@ -30,15 +30,16 @@ class Plan:
     """What a deploy would do."""
 
     starting_pools: list[str]
-    # Nodes asked for now, by pool.
+    # The desired capacity of each pool that has nodes or has requested some.
     running_pools: dict[str, int]
     kept_buckets: list[str]
     has_subscribers: bool = True
-    # Stacks that hold no data and nothing that runs, and that CDK would leave behind or could not update.
+    # Stacks to delete first, because CDK would leave them behind or could not update them. They hold no data, and
+    # nothing runs in them.
     abandoned_stacks: tuple[StackKind, ...] = ()
-    # What the base stack was built from, if there is one.
+    # The profile that the base stack was deployed from, if the stack exists.
     deployed: Profile | None = None
-    # A fault of teardown that this deploy leaves as it is.
+    # A fault of the teardown Lambda that this deploy will not fix.
     teardown_problem: str | None = None
 
 
@@ -69,16 +70,19 @@ def plan_deploy(aws: Aws, profile: Profile) -> Plan:
     known = records.names(PoolState) if records else []
     starting = [pool.name for pool in profile.compute if pool.start and pool.name not in known]
     had_own_bucket = "base" in deployed and deployed["base"].storage.checkpoints.bucket is None
-    makes_bucket = profile.storage.checkpoints.bucket is None and not had_own_bucket
-    # An address that leaves the profile loses its subscription with this deploy.
-    leaving = deployed["base"].alerts.email if deployed else []
-    subscribed = profile.alerts.email or (deployed and set(clients.topic.subscriptions()) - set(leaving))
-    moves = "base" in deployed and deployed["base"].storage.checkpoints.bucket != profile.storage.checkpoints.bucket
-    if deployed and not moves:
+    creates_bucket = profile.storage.checkpoints.bucket is None and not had_own_bucket
+    # An address that is removed from the profile loses its subscription in this deploy.
+    deployed_emails = deployed["base"].alerts.email if deployed else []
+    subscribed = profile.alerts.email or (deployed and set(clients.topic.subscriptions()) - set(deployed_emails))
+    changes_bucket = (
+        "base" in deployed and deployed["base"].storage.checkpoints.bucket != profile.storage.checkpoints.bucket
+    )
+    if deployed and not changes_bucket:
         require_bucket(parts, stacks["base"].outputs[BUCKET_OUTPUT])
     to_delete: dict[StackKind, bool] = {
-        # Its role imports the bucket's name, which base could not change under it. It is made again at once.
-        "sagemaker": profile.sagemaker is None or moves,
+        # The SageMaker role imports the bucket's name, and base cannot change an export that is in use. The deploy
+        # recreates the stack.
+        "sagemaker": profile.sagemaker is None or changes_bucket,
         "compute": not profile.compute,
         "lustre": profile.storage.lustre is None and "lustre" in stacks and stacks["lustre"].empty,
     }
@@ -86,7 +90,7 @@ def plan_deploy(aws: Aws, profile: Profile) -> Plan:
         _check_teardown(parts, stacks, bool(starting)) if records else (False, None)
     )
     to_delete |= {kind: True for kind in stacks if is_replaceable(kind, stacks)}
-    kept = kept_buckets(aws, profile.name) if makes_bucket else []
+    kept = kept_buckets(aws, profile.name) if creates_bucket else []
     return Plan(
         starting_pools=starting,
         running_pools=running,
@@ -99,12 +103,13 @@ def plan_deploy(aws: Aws, profile: Profile) -> Plan:
 
 
 def require_no_release(cluster: str, records: Records) -> None:
+    """Raises if a release is in progress."""
     if (release := records.get_if_readable(Release, CLUSTER)) and release.under_way:
         raise OperationError(f"{cluster} is being released. Deploy again when that has ended.")
 
 
 def _check_teardown(parts: Parts, stacks: Mapping[StackKind, Stack], starts_a_pool: bool) -> tuple[bool, str | None]:
-    """Whether to replace the teardown stack, and the fault that is left otherwise."""
+    """Returns whether to replace the teardown stack, and the fault that remains if it is not replaced."""
     stack = stacks.get("teardown")
     if stack is None or stack.failed or stack.empty or (fault := parts.teardown_fault(stack)) is None:
         return False, None
@@ -118,7 +123,7 @@ def _check_teardown(parts: Parts, stacks: Mapping[StackKind, Stack], starts_a_po
 
 
 def command_that_ends_sagemaker_job(cluster: str, workload: Workload) -> str | None:
-    """The command that ends a job outside the pools, or else its warm pool. None if there is neither."""
+    """Returns the command that ends a SageMaker job or its warm pool, or None if there is neither."""
     if job := next((job for job in workload.jobs if job.pool is None), None):
         return f"gpuyard cancel {cluster} {job.name}"
     return f"gpuyard park {cluster}" if workload.warm_job_ids else None

@@ -33,11 +33,11 @@ def destroy_cluster(aws: Aws, name: str, options: ReleaseOptions, clock: Clock, 
     user.confirm(f"Destroy {name} in {aws.region}?")
     delete_stacks(aws, name, clock, user.say, options)
     bucket = stacks["base"].outputs.get(BUCKET_OUTPUT) if "base" in stacks else None
-    user.say(f"Destroyed {name}." + (f" The bucket s3://{bucket} is kept, with all that it holds." if bucket else ""))
+    user.say(f"Destroyed {name}." + (f" The bucket s3://{bucket} is kept, with all its contents." if bucket else ""))
 
 
 def delete_stacks(aws: Aws, name: str, clock: Clock, say: Callable[[str], None], options: ReleaseOptions) -> None:
-    """Deletes all of a cluster's stacks, and keeps other commands away meanwhile."""
+    """Deletes all of a cluster's stacks, and locks other commands out while it does."""
     stacks = Stacks(aws, name)
     with contextlib.ExitStack() as exclusive:
         # A base stack that is still being created may hold a cluster, and a deploy, by the time it could be deleted.
@@ -51,8 +51,9 @@ def delete_stacks(aws: Aws, name: str, clock: Clock, say: Callable[[str], None],
         for kind in ("sagemaker", "teardown"):
             delete_stack(aws, name, kind, clock, say)
         if stacks.find("base"):
-            # The teardown stack lifts it as it goes, unless its Lambda was broken. If this fails, the deletion says so.
+            # Deleting the teardown stack turns the table's deletion protection off, unless its Lambda was broken. If
+            # this call fails too, the deletion of the base stack reports it.
             with contextlib.suppress(ClientError):
                 set_protection(aws, Names(name).table, enabled=False, attempts=1)
-        # The record that keeps others waiting goes with the table. From then on the stack's status keeps them away.
+        # The record that locks other commands out is deleted with the table. After that, the stack's status stops them.
         delete_stack(aws, name, "base", clock, say, once_requested=exclusive.close)

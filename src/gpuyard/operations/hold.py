@@ -8,7 +8,7 @@ from gpuyard.util.errors import InputError
 
 
 def hold_pools(cluster: ClusterHandle, only_pool: str | None, seconds: float) -> None:
-    """Holds one pool or all, in place of any earlier hold. Zero seconds lifts the hold."""
+    """Holds one pool or all of them, replacing any earlier hold. Zero seconds removes the hold."""
     if not (pools := cluster.pools(only_pool)):
         raise InputError(f"{cluster.profile.name} has no pool to hold. To keep Lustre, raise teardown.release_after.")
     for name, state in cluster.hold(pools, seconds).items():

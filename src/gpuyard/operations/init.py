@@ -20,7 +20,7 @@ def write_starter(file: Path, *, name: str, region: str, instance_type: str, nod
         try:
             load_with_warnings(draft)
         except ProfileError as error:
-            # The zone is chosen from the type and the region, so its absence says nothing while those are wrong.
+            # The zone is derived from the type and the region, so a missing zone is not reported if those are wrong.
             findings = [f for f in error.findings if f.rule != "one-network"] or error.findings
             lines = (f"--{str(f.path[-1]).replace('_', '-')}: {f.problem}. {f.fix}" for f in findings)
             raise InputError("\n".join(lines)) from None

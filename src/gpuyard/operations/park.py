@@ -42,7 +42,7 @@ def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user:
         if not at_once or not (groups := [group for group in client.find_all() if only_pool in (None, group.pool)]):
             raise
         user.say(f"warning: {describe_problem(error)}")
-        user.say("Going through Auto Scaling alone. Any job on these pools is stopped.")
+        user.say("Parking through Auto Scaling alone. Any job on these pools is stopped.")
         pools = [group.pool for group in groups]
         if not has_agreed:
             user.confirm(_question(pools, "at once"))
@@ -52,7 +52,7 @@ def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user:
     if pools:
         user.say(f"Parked {listing(pools, 'and')}.")
     if cluster.profile.sagemaker and only_pool is None:
-        user.say("Any warm pool on SageMaker is ended. Jobs there go on; `gpuyard cancel` stops one.")
+        user.say("Any warm pool on SageMaker is ended. Jobs there keep running; `gpuyard cancel` stops one.")
 
 
 def _question(pools: Sequence[str], when: str) -> str:
@@ -67,7 +67,11 @@ def park_pools(
     everything: bool = False,
     known_jobs: Collection[str] | None = None,
 ) -> None:
-    """`known_jobs` are the ids of the jobs that the person has agreed to stop. None stops any."""
+    """Parks the pools, and waits until their nodes have saved their work.
+
+    `known_jobs` has the ids of the jobs that the user has agreed to stop, and None allows stopping any job.
+    `everything` also ends SageMaker's warm pools.
+    """
     with cluster.commands() as commands:
         for job in commands.workload(pools_only=True).jobs:
             if known_jobs is not None and job.pool in pools and job.id not in known_jobs:
@@ -91,7 +95,7 @@ def park_pools(
 
 
 def _park_groups(client: Groups, groups: Sequence[Group]) -> None:
-    """Sets the groups to zero. A later pass follows their sizes, as it does after any change in the console."""
+    """Sets the groups' desired capacity to zero. A later pass adopts that, as it does a change in the console."""
     failures = []
     for group in groups:
         try:

@@ -17,17 +17,17 @@ class ReleaseOptions:
 
     # Delete Lustre without proof that its files are in S3.
     waive: bool = False
-    # Set aside the export failures that have been logged so far.
+    # Ignore the export failures that have been logged so far.
     export_again: bool = False
     # Give the nodes no time to save their work.
     at_once: bool = False
 
     @property
     def lustre_warning(self) -> str:
-        """What is lost with Lustre."""
+        """The warning that says which files are lost when Lustre is deleted."""
         if self.waive:
             return f"Whatever Lustre has not exported is lost. {LOST_WITH_LUSTRE}"
-        return f"Lustre goes once checkpoints and work are proved to be in S3. {LOST_WITH_LUSTRE}"
+        return f"Lustre is deleted once checkpoints and work are verified to be in S3. {LOST_WITH_LUSTRE}"
 
 
 def release_cluster(cluster: ClusterHandle, options: ReleaseOptions, user: User) -> None:
@@ -36,7 +36,7 @@ def release_cluster(cluster: ClusterHandle, options: ReleaseOptions, user: User)
     if cluster.stacks.find("lustre"):
         user.say(options.lustre_warning)
     user.confirm(f"Terminate the nodes of {cluster.profile.name}, and release it?")
-    user.say("If you stop this command, the release goes on by itself.")
+    user.say("If you stop this command, the release continues in the background.")
     release_and_wait(cluster, options)
     user.say(f"Released {cluster.profile.name}.")
 
@@ -48,7 +48,7 @@ def refuse_under_a_job(cluster: ClusterHandle) -> None:
 
 
 def release_and_wait(cluster: ClusterHandle, options: ReleaseOptions) -> None:
-    """Starts a release, and returns when it is done. Raises if it is blocked or called off."""
+    """Starts a release, and returns when it is done. Raises if it is blocked or cancelled."""
     cluster.restore_state()
     if options.export_again:
         cluster.parts.restore_log_group(cluster.id.names.lustre_logs)
@@ -62,6 +62,6 @@ def release_and_wait(cluster: ClusterHandle, options: ReleaseOptions) -> None:
         problem = release.problem if release and release.problem else "a pool was started meanwhile"
         raise OperationError(
             f"{cluster.profile.name} is not released, and no file is lost: {problem}.\n"
-            "Fix the cause and try again. --export-again sets logged failures aside and exports once more; "
-            "--lose-unexported-files deletes without proof."
+            "Fix the cause and try again. --export-again ignores the logged failures and exports again; "
+            "--lose-unexported-files deletes Lustre without verifying the export."
         )

@@ -15,14 +15,14 @@ from gpuyard.util.wording import listing
 
 
 def choose_node(cluster: ClusterHandle, pools: Collection[str], wanted: str) -> str:
-    """The instance id of the node that `--node` names by its id or its rank."""
+    """Returns the instance id of the node that `--node` names by its id or its rank."""
     if not pools:
         raise InputError(f"{cluster.id.name} has no pools, and gpuyard opens no shell in a SageMaker job.")
     groups = (group for group in cluster.clients.groups.find_all() if group.pool in pools)
     nodes = {group.pool: sorted(each.id for each in group.instances if not each.leaving) for group in groups}
     up = [pool for pool, instances in nodes.items() if instances]
     if not up:
-        raise OperationError(f"There is no node in {listing(pools)}. `gpuyard up` starts some.")
+        raise OperationError(f"There is no node in {listing(pools)}. Run `gpuyard up` to start some.")
     if any(wanted in instances for instances in nodes.values()):
         return wanted
     if len(up) > 1:
@@ -39,7 +39,7 @@ def choose_node(cluster: ClusterHandle, pools: Collection[str], wanted: str) -> 
 
 
 def session_command(instance: str, region: str, *, as_admin: bool) -> list[str]:
-    """The AWS CLI's command line for a shell on an instance. Raises if a program that it needs is not installed."""
+    """Returns the AWS CLI command that opens a shell on an instance. Raises if the CLI or its plugin is missing."""
     if missing := [tool for tool in ("aws", "session-manager-plugin") if shutil.which(tool) is None]:
         raise OperationError(
             f"A shell needs the AWS CLI and its Session Manager plugin, and `{missing[0]}` is not on the path. "

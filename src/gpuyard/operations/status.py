@@ -40,13 +40,13 @@ from gpuyard.util.clock import Clock, iso_time, time_text
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.names import BUCKET_OUTPUT, FILE_SYSTEM_OUTPUT, StackKind
 
-# A cluster is in the first of these that any of its pools is in.
-_POOL_STATES: tuple[State, ...] = ("failed", "starting", "running", "parking", "parked", "released")
+# A cluster's state is the first of these states that any of its pools is in.
+_STATE_PRECEDENCE: tuple[State, ...] = ("failed", "starting", "running", "parking", "parked", "released")
 _TEARDOWN_LATE_AFTER = 5 * MINUTE
 
 
 def cluster_status(aws: Aws, name: str, now: float, *, every_resource: bool = False) -> ClusterStatus:
-    """With `every_resource` it also looks for deleted resources, which takes a call for each."""
+    """Returns a cluster's status. `every_resource` also looks for deleted resources, at one API call for each."""
     clients = ClusterClients.of(aws, name)
     if not (stacks := clients.stacks.find_all()):
         return ClusterStatus(name, aws.region, "absent")
@@ -56,21 +56,23 @@ def cluster_status(aws: Aws, name: str, now: float, *, every_resource: bool = Fa
     if base is None or not base.was_complete:
         return ClusterStatus(name, aws.region, _cluster_state(stacks, [], None), stacks=statuses, problems=problems)
     cluster = ClusterHandle(clients, SCHEDULERS, base, Clock.from_environment(), problems.append)
-    profile, policy, view = cluster.profile, cluster.policy, _read_view(cluster, now, problems)
+    profile, policy, builder = cluster.profile, cluster.policy, _read_cluster(cluster, now, problems)
     groups = {group.pool: group for group in clients.groups.find_all()}
-    pools = [view.pool(pool, groups.get(pool.name)) for pool in profile.compute]
-    release, spend = view.record(Release, CLUSTER), view.record(Spend, CLUSTER)
+    pools = [builder.pool_status(pool, groups.get(pool.name)) for pool in profile.compute]
+    release, spend = builder.record(Release, CLUSTER), builder.record(Spend, CLUSTER)
     if release and release.problem and {"lustre", "compute"} & set(stacks):
         problems.append(f"the last release: {release.problem}")
-    problems += part_problems(cluster.parts, stacks, view.control, groups, policy)
+    problems += part_problems(cluster.parts, stacks, builder.control, groups, policy)
     problems += deleted_resources(aws, cluster.id, stacks) if every_resource else []
     if "teardown" in stacks and spend and now - spend.at > _TEARDOWN_LATE_AFTER:
         log_group = cluster.id.names.function_logs
         problems.append(f"teardown has not run since {time_text(spend.at)}; see the log group {log_group}")
-    training = view.training(profile.sagemaker) if profile.sagemaker else None
+    training = builder.sagemaker_status(profile.sagemaker) if profile.sagemaker else None
     states = [pool.state for pool in pools] + ([_training_state(training, profile, stacks)] if training else [])
     releasing = (release.waiting_for or release.phase) if release and release.under_way else None
-    actions = [pool.next_action for pool in pools] + [None if releasing else view.release(policy, groups, stacks)]
+    actions = [pool.next_action for pool in pools] + [
+        None if releasing else builder.next_release(policy, groups, stacks)
+    ]
     return ClusterStatus(
         name=name,
         region=aws.region,
@@ -79,7 +81,7 @@ def cluster_status(aws: Aws, name: str, now: float, *, every_resource: bool = Fa
         stacks=statuses,
         checkpoints=f"s3://{base.outputs[BUCKET_OUTPUT]}/{profile.checkpoint_prefix}/",
         file_system_id=stacks["lustre"].outputs.get(FILE_SYSTEM_OUTPUT) if "lustre" in stacks else None,
-        spend=view.spend(policy, spend, groups, "lustre" in stacks),
+        spend=builder.spend_status(policy, spend, groups, "lustre" in stacks),
         dry_run=policy.dry_run,
         releasing=releasing,
         next_action=min(filter(None, actions), key=lambda action: action.at, default=None),
@@ -88,7 +90,7 @@ def cluster_status(aws: Aws, name: str, now: float, *, every_resource: bool = Fa
     )
 
 
-def _read_view(cluster: ClusterHandle, now: float, problems: list[str]) -> _View:
+def _read_cluster(cluster: ClusterHandle, now: float, problems: list[str]) -> _ReportBuilder:
     try:
         control, reports = cluster.table.control(), cluster.table.node_reports()
     except MissingTableError as error:
@@ -97,13 +99,21 @@ def _read_view(cluster: ClusterHandle, now: float, problems: list[str]) -> _View
     jobs = list_jobs(cluster, control, now, with_history=False).jobs
     workload = read_workload(cluster.schedulers, cluster.clients, control, now)
     problems += (describe_problem(each.error) for each in workload.unknown)
-    return _View(cluster.clients.groups, control, reports, jobs, workload, now, problems)
+    return _ReportBuilder(
+        groups=cluster.clients.groups,
+        control=control,
+        reports=reports,
+        jobs=jobs,
+        workload=workload,
+        now=now,
+        problems=problems,
+    )
 
 
 def _training_state(training: SageMakerStatus, profile: Profile, stacks: Mapping[StackKind, Stack]) -> State:
     if training.warm_pools or any(job.is_live for job in training.jobs):
         return "running"
-    # With nothing running it leaves the word to the pools, or to Lustre.
+    # While SageMaker is idle, the pools or Lustre determine the state, so "released" yields to any pool's state.
     return "released" if profile.compute or (profile.storage.lustre and "lustre" not in stacks) else "parked"
 
 
@@ -115,14 +125,14 @@ def _cluster_state(stacks: Mapping[StackKind, Stack], parts: list[State], releas
         return "releasing"
     if statuses & {"CREATE_IN_PROGRESS", "REVIEW_IN_PROGRESS"}:
         return "starting"
-    state: State = next((state for state in _POOL_STATES if state in parts), "failed")
+    state: State = next((state for state in _STATE_PRECEDENCE if state in parts), "failed")
     # A file system that still bills is not released.
     return "parked" if state == "released" and "lustre" in stacks else state
 
 
 @dataclass(frozen=True)
-class _View:
-    """What has been read of a cluster. Its methods make the parts of the report, and add to `problems`."""
+class _ReportBuilder:
+    """Builds the sections of the report from what was read of a cluster, and adds any errors to `problems`."""
 
     groups: Groups
     control: Records
@@ -139,7 +149,7 @@ class _View:
             self.problems.append(str(error))
             return None
 
-    def release(
+    def next_release(
         self, policy: Policy, groups: Mapping[str, Group], stacks: Mapping[StackKind, Stack]
     ) -> NextAction | None:
         releasable: dict[StackKind, Stack] = {
@@ -156,8 +166,10 @@ class _View:
             return None
         return None if due is None else NextAction("release", "release_after", iso_time(due))
 
-    def spend(self, policy: Policy, last: Spend | None, groups: Mapping[str, Group], has_lustre: bool) -> SpendStatus:
-        """The rates are those of this moment. The sum is the last pass's, which is what the cap goes by."""
+    def spend_status(
+        self, policy: Policy, last: Spend | None, groups: Mapping[str, Group], has_lustre: bool
+    ) -> SpendStatus:
+        """Returns the current hourly rates, and the month's total as of the last pass, which is what the cap uses."""
         lustre = self.control.get_if_readable(LustreState, CLUSTER) if has_lustre else None
         present, settled = (
             running_rate(policy, self.control, nodes, lustre)[0] + self.workload.hourly_usd
@@ -168,9 +180,15 @@ class _View:
         )
         month = accrue(last, present, self.now).month
         usd = last.usd if last and last.month == month else 0
-        return SpendStatus(month, round(usd, 2), round(present, 2), policy.monthly_cap_usd, round(settled, 2))
+        return SpendStatus(
+            month=month,
+            usd=round(usd, 2),
+            hourly_usd=round(present, 2),
+            cap_usd=policy.monthly_cap_usd,
+            settled_hourly_usd=round(settled, 2),
+        )
 
-    def training(self, settings: SageMaker) -> SageMakerStatus:
+    def sagemaker_status(self, settings: SageMaker) -> SageMakerStatus:
         jobs = [job for job in self.jobs if job.on == "sagemaker"]
         return SageMakerStatus(
             instance_type=settings.instance_type,
@@ -180,7 +198,7 @@ class _View:
             warm_pools=[job.id for job in jobs if job.id in self.workload.warm_job_ids],
         )
 
-    def pool(self, pool: Pool, group: Group | None) -> PoolStatus:
+    def pool_status(self, pool: Pool, group: Group | None) -> PoolStatus:
         record = self.record(PoolState, pool.name)
         nodes = [self._node(instance) for instance in (group.instances if group else [])]
         state, reason = self._pool_state(group, record, nodes)
@@ -210,12 +228,12 @@ class _View:
             return "starting", record.reason
         if group.desired == 0 or (record and record.stop):
             return "parking" if nodes else "parked", record.reason if record and record.mode != "up" else ""
-        # A node that has gone silent is more likely at work than starting.
+        # A node that has stopped reporting is more likely to be busy than still starting.
         if sum(node.status in ("ready", "unknown") for node in nodes) >= group.desired:
             return "running", ""
         if failed := next((node for node in nodes if node.status == "failed"), None):
             return "failed", f"{failed.id}: {failed.detail}"
-        # An instance whose launch is about to be cancelled is listed for a while too.
+        # Auto Scaling also briefly lists instances whose launch is about to be cancelled.
         in_service = sum(each.lifecycle == "InService" for each in group.instances)
         return "starting", (self.groups.launch_failure(group) or "") if in_service < group.desired else ""
 
@@ -230,7 +248,13 @@ class _View:
             return NodeStatus(instance.id, "unknown", f"its last report is dated {time_text(report.at)}")
         last_active = None if report.idle_seconds is None else iso_time(report.at - report.idle_seconds)
         return NodeStatus(
-            instance.id, report.status, report.detail, report.warnings, report.activity, report.why, last_active
+            id=instance.id,
+            status=report.status,
+            detail=report.detail,
+            warnings=report.warnings,
+            activity=report.activity,
+            why=report.why,
+            last_active=last_active,
         )
 
 

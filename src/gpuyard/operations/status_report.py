@@ -12,6 +12,8 @@ State = Literal["absent", "starting", "running", "parking", "parked", "releasing
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """One node's state and activity, from its latest report."""
+
     id: str
     status: Literal["launching", "booting", "ready", "failed", "unknown", "terminating"]
     detail: str = ""
@@ -23,6 +25,8 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class LastDecision:
+    """What teardown last decided for a pool, and by which rule."""
+
     action: str
     rule: int | None
     reason: str
@@ -31,6 +35,8 @@ class LastDecision:
 
 @dataclass(frozen=True)
 class NextAction:
+    """An action that teardown will take at a given time, unless something changes."""
+
     action: Literal["park", "wake", "release"]
     cause: str
     at: str
@@ -38,6 +44,8 @@ class NextAction:
 
 @dataclass(frozen=True)
 class PoolStatus:
+    """One pool. `nodes` is its size in the profile, and `desired` is its Auto Scaling group's desired capacity."""
+
     name: str
     state: State
     instance_type: str
@@ -50,33 +58,39 @@ class PoolStatus:
     decision: LastDecision | None
     next_action: NextAction | None
     instances: list[NodeStatus]
-    # Its latest, which may have ended.
+    # The pool's latest job, which may have ended.
     job: JobStatus | None
 
 
 @dataclass(frozen=True)
 class SageMakerStatus:
+    """The cluster's SageMaker settings, jobs and warm pools."""
+
     instance_type: str
     purchase: str
     nodes: int
-    # Those that have not ended, or else the latest.
+    # The jobs that have not ended, or else the latest job.
     jobs: list[JobStatus]
-    # By the id of the job that left each.
+    # Each warm pool is identified by the id of the job that left it running.
     warm_pools: list[str]
 
 
 @dataclass(frozen=True)
 class SpendStatus:
+    """The month's spend so far, the hourly rate and the cap."""
+
     month: str
     usd: float
     hourly_usd: float
     cap_usd: float | None
-    # The rate once every pool has the nodes that it has asked for, and no others.
+    # The hourly rate once every pool has reached its desired capacity.
     settled_hourly_usd: float = 0
 
 
 @dataclass(frozen=True)
 class ClusterStatus:
+    """The complete report on one cluster."""
+
     name: str
     region: str
     state: State
@@ -86,7 +100,7 @@ class ClusterStatus:
     file_system_id: str | None = None
     spend: SpendStatus | None = None
     dry_run: bool = False
-    # What a release that is under way waits for.
+    # What a release in progress is waiting for.
     releasing: str | None = None
     next_action: NextAction | None = None
     problems: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What else in a region is costing money for nothing. Only ever reads."""
+"""Finds a region's idle GPU instances and Lustre file systems that no cluster manages. It changes nothing."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from gpuyard.util.durations import DAY, HOUR
 from gpuyard.util.names import CLUSTER_TAG
 from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
 
-# Auto Scaling takes it off a node that is detached, which no pass looks after any more.
+# Auto Scaling removes this tag from a detached instance, which teardown then no longer manages.
 _GROUP_TAG = "aws:autoscaling:groupName"
-# The latest two of twelve may not be there yet.
-_POINTS_IN_AN_HOUR = 10
+# An hour has twelve data points, but CloudWatch may not have the latest two yet.
+_MIN_DATA_POINTS = 10
 
 
 @dataclass(frozen=True)
 class Stray:
+    """A resource that costs money, appears to be unused, and is not managed by any cluster."""
+
     kind: str
     id: str
     name: str
@@ -35,7 +37,10 @@ def _tags(resource: Mapping[str, Any]) -> dict[str, str]:
 
 
 def stray_instances(aws: Aws, clusters: Collection[str], now: float) -> Iterator[Stray]:
-    """EC2 has no GPU metric, so these are judged by CPU and network, which a training job keeps busy too."""
+    """Yields the idle GPU instances that belong to no pool.
+
+    EC2 has no GPU metric, so idleness is judged by CPU and network use, which a training job also keeps high.
+    """
     running = aws.ec2.get_paginator("describe_instances").paginate(
         Filters=[{"Name": "instance-state-name", "Values": ["running"]}]
     )
@@ -60,24 +65,27 @@ def stray_instances(aws: Aws, clusters: Collection[str], now: float) -> Iterator
         mib_per_second = (max(received, default=0) + max(sent, default=0)) / PERIOD / 2**20
         if cores >= CPU_CORES or mib_per_second >= NETWORK_MIB_PER_SECOND:
             continue
-        measured = min(len(cpu), len(received), len(sent)) >= _POINTS_IN_AN_HOUR
+        measured = min(len(cpu), len(received), len(sent)) >= _MIN_DATA_POINTS
         verdict = "CPU and network idle for an hour" if measured else "unknown: too few metrics"
         market = {"spot": "spot_median", "capacity-block": "capacity_block"}.get(
             instance.get("InstanceLifecycle"), "on_demand"
         )
         each = price("ec2", instance_type, aws.region, market)
         yield Stray(
-            "instance",
-            instance["InstanceId"],
-            _tags(instance).get("Name", ""),
-            instance_type,
-            verdict,
-            each.usd if each else None,
+            kind="instance",
+            id=instance["InstanceId"],
+            name=_tags(instance).get("Name", ""),
+            description=instance_type,
+            verdict=verdict,
+            hourly_usd=each.usd if each else None,
         )
 
 
 def stray_file_systems(aws: Aws, in_use: Collection[str], unsure: Collection[str], now: float) -> Iterator[Stray]:
-    """`in_use` are the clusters' own file systems, and `unsure` the clusters of which that is not known."""
+    """Yields the Lustre file systems that belong to no cluster and have had no traffic for a day.
+
+    `in_use` has the ids of the clusters' file systems. `unsure` names the clusters whose file system id is not known.
+    """
     found = aws.fsx.get_paginator("describe_file_systems").paginate().search("FileSystems[?FileSystemType == 'LUSTRE']")
     others = [
         each for each in found if each["FileSystemId"] not in in_use and _tags(each).get(CLUSTER_TAG) not in unsure
@@ -98,5 +106,10 @@ def stray_file_systems(aws: Aws, in_use: Collection[str], unsure: Collection[str
         gib = file_system.get("StorageCapacity", 0)
         usd = lustre_price(lustre.get("DeploymentType", ""), lustre.get("PerUnitStorageThroughput"), gib, aws.region)
         yield Stray(
-            "file-system", file_system["FileSystemId"], tags.get("Name", ""), f"{gib} GiB of Lustre", verdict, usd
+            kind="file-system",
+            id=file_system["FileSystemId"],
+            name=tags.get("Name", ""),
+            description=f"{gib} GiB of Lustre",
+            verdict=verdict,
+            hourly_usd=usd,
         )

@@ -1,4 +1,7 @@
-"""Every cluster in a region, with its cost and teardown's verdict. The field names are `sweep --json`'s."""
+"""`gpuyard sweep`: lists a region's clusters with their cost and teardown's decisions.
+
+The field names are the JSON that it prints with `--json`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,9 @@ from gpuyard.util.names import CLUSTER_TAG, FILE_SYSTEM_OUTPUT, Names
 
 @dataclass(frozen=True)
 class Verdict:
-    # None for the cluster as a whole.
+    """One decision of teardown, with its reason."""
+
+    # The pool is None if the decision is about the whole cluster.
     pool: str | None
     action: str
     reason: str
@@ -26,6 +31,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ClusterVerdicts:
+    """One cluster's cost, and the decisions and errors of one reconciliation pass."""
+
     name: str
     hourly_usd: float | None = None
     month_usd: float | None = None
@@ -40,6 +47,8 @@ class ClusterVerdicts:
 
 @dataclass(frozen=True)
 class Sweep:
+    """The report on one region."""
+
     region: str
     applied: bool
     clusters: list[ClusterVerdicts]
@@ -48,6 +57,7 @@ class Sweep:
 
 
 def judge(aws: Aws, name: str, clock: Clock, *, act: bool) -> ClusterVerdicts:
+    """Runs one reconciliation pass on a cluster, which is read-only unless `act` is set, and reports the outcome."""
     try:
         cluster = open_cluster(aws, name, clock, lambda message: None)
         outcome = cluster.reconcile(act=act)
@@ -61,10 +71,18 @@ def judge(aws: Aws, name: str, clock: Clock, *, act: bool) -> ClusterVerdicts:
     elif not verdicts and not outcome.errors:
         verdicts.append(Verdict(None, "keep", "it has no pools at present"))
     hourly, month = (outcome.spend.hourly_usd, outcome.spend.usd) if outcome.spend else (None, None)
-    return ClusterVerdicts(name, hourly, month, cluster.policy.dry_run, verdicts, outcome.errors)
+    return ClusterVerdicts(
+        name=name,
+        hourly_usd=hourly,
+        month_usd=month,
+        dry_run=cluster.policy.dry_run,
+        verdicts=verdicts,
+        errors=outcome.errors,
+    )
 
 
 def sweep_region(aws: Aws, clock: Clock) -> Sweep:
+    """Reports on every cluster and stray resource in the region, without changing anything."""
     names, file_systems, unsure = [], [], []
     for stack in aws.cloudformation.get_paginator("describe_stacks").paginate().search("Stacks[]"):
         name = next((tag["Value"] for tag in stack.get("Tags", []) if tag["Key"] == CLUSTER_TAG), "")
@@ -85,17 +103,18 @@ def sweep_region(aws: Aws, clock: Clock) -> Sweep:
             strays += search
         except ClientError as error:
             errors.append(describe_problem(error))
-    return Sweep(aws.region, False, [judge(aws, name, clock, act=False) for name in sorted(names)], strays, errors)
+    clusters = [judge(aws, name, clock, act=False) for name in sorted(names)]
+    return Sweep(region=aws.region, applied=False, clusters=clusters, strays=strays, errors=errors)
 
 
 def apply_sweep(
     aws: Aws, report: Sweep, clock: Clock, confirm: Callable[[list[str]], None], *, assume_yes: bool
 ) -> Sweep:
-    """Acts on a sweep's verdicts, once `confirm` has returned for the names of the clusters that this changes."""
+    """Acts on a sweep's verdicts. Unless `assume_yes` is set, it first calls `confirm` with the affected clusters."""
     due = [cluster.name for cluster in report.clusters if cluster.would_act]
     if due and not assume_yes:
         confirm(due)
-    # With --yes every cluster gets a pass, so that a cron job keeps the timers and the spend where the Lambda is down.
+    # With --yes every cluster gets a pass, so that a cron job keeps timers and spend current if the Lambda is down.
     clusters = [
         judge(aws, each.name, clock, act=True) if assume_yes or each.name in due else each for each in report.clusters
     ]

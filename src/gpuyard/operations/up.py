@@ -42,14 +42,18 @@ def start_pools(
     *,
     accept_partial_import: bool = False,
 ) -> list[str]:
-    """`shown` has the pools' sizes as they were when the person agreed to any loss of nodes."""
+    """Makes the cluster ready, sets the pools to `sizes`, and returns the messages for the user.
+
+    `shown` has the pools' sizes at the time when the user confirmed. If a pool has grown since, and would lose nodes
+    that the user was not told about, this raises.
+    """
 
     def check(commands: Commands) -> None:
         cluster.require_startable(commands, sizes)
         for pool, group in commands.groups.items() if shown is not None else ():
             if group.desired > max(sizes.get(pool, group.desired), (shown or {}).get(pool, 0)):
                 raise OvertakenError(
-                    f"Someone has taken {pool} to {group.desired} nodes meanwhile, so nothing was changed. "
+                    f"Someone has resized {pool} to {group.desired} nodes meanwhile, so nothing was changed. "
                     "Repeat this command to see how many of them it would terminate."
                 )
 

@@ -1,7 +1,7 @@
 """A SageMaker container's entry point: `container.py OPTIONS -- SCRIPT ARGUMENTS`.
 
-It reads SageMaker's folders and starts the launcher that lies beside it, the same one as on EC2. Like the launcher it
-stands alone and keeps to Python 3.8; only secrets need boto3.
+It reads SageMaker's input folders, and starts the launcher from its own folder, which is the same launcher as on EC2.
+Like the launcher, it imports nothing from gpuyard and runs on Python 3.8. It needs boto3 only to read secrets.
 """
 
 from __future__ import annotations
@@ -22,19 +22,19 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-# With a dot, which no dataset's name has.
+# These names contain a dot, so that they cannot collide with a dataset's channel.
 LAUNCHER_CHANNEL, CODE_CHANNEL = "gpuyard.launcher", "gpuyard.code"
 SECRET_PREFIX = "GPUYARD_SECRET_"
 
 _DNS_TIMEOUT_SECONDS = 900
-# SageMaker keeps this much of the failure file, less what it puts around it.
-_FAILURE_CHARACTERS = 900
-_STOPPED = 128 + signal.SIGTERM
+# SageMaker keeps this much of the failure file, after allowing for the text that it adds.
+_MAX_FAILURE_CHARACTERS = 900
+_STOPPED_STATUS = 128 + signal.SIGTERM
 _COMPAT = Path("/usr/local/cuda/compat")
 
 
 class FailedError(Exception):
-    """The job has failed. SageMaker is to give the `fields`, which are for gpuyard, and the message as the reason."""
+    """A failure of the job. SageMaker's failure reason is `fields`, which gpuyard parses, and then the message."""
 
     def __init__(self, message: str, fields: str = "") -> None:
         super().__init__(message)
@@ -42,19 +42,19 @@ class FailedError(Exception):
 
 
 def _failure(who: str, host: str, status: int, lines: list[str], rank: int | None = None) -> FailedError:
-    """The error for a process that has failed, with as many of its last lines as SageMaker keeps."""
+    """Returns the error for a failed process, with as many of its last lines as SageMaker keeps."""
     fields = f"[gpuyard rank={'' if rank is None else rank} host={host} status={status}] "
     # The first release's Lambda ignores the fields, and reads the same facts out of this sentence.
     head = f"{who} on {host} ended with status {status}"
-    while len(fields) + len(head) + sum(len(line) + 1 for line in lines) > _FAILURE_CHARACTERS:
+    while len(fields) + len(head) + sum(len(line) + 1 for line in lines) > _MAX_FAILURE_CHARACTERS:
         lines = lines[1:]
     return FailedError("\n".join([head, *lines]), fields)
 
 
 def _address(host: str) -> str:
-    """A host has no name in DNS until it is up."""
-    give_up_at = time.monotonic() + _DNS_TIMEOUT_SECONDS
-    while time.monotonic() < give_up_at:
+    """Resolves a host's name, and retries because a host is not in DNS until it has started."""
+    deadline = time.monotonic() + _DNS_TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             return socket.gethostbyname(host)
         time.sleep(1)
@@ -80,8 +80,8 @@ def _secrets() -> dict[str, str]:
 def library_path(compat: Path, driver_report: Path, current: str) -> str:
     """Puts the image's CUDA compatibility libraries first where the host's driver is older than they are.
 
-    Nothing else does. The image's entry point is not run, and where it starts AWS's start_cuda_compat.sh with `bash`,
-    the path that the script exports is lost with that shell.
+    Nothing else does this, because the image's entry point is not run. Even where that entry point runs, it starts
+    AWS's start_cuda_compat.sh with `bash`, so the path that the script exports is lost with that shell.
     """
 
     def version(text: str) -> list[int]:
@@ -94,9 +94,11 @@ def library_path(compat: Path, driver_report: Path, current: str) -> str:
 
 
 class Host:
+    """Runs one host's part of a training job."""
+
     def __init__(self, root: Path, options: argparse.Namespace, command: list[str]) -> None:
         resources = json.loads((root / "input/config/resourceconfig.json").read_text())
-        # So that algo-10 comes after algo-9, and a node's rank says which log stream is its own.
+        # Hosts are sorted so that algo-10 follows algo-9, and a node's rank therefore identifies its log stream.
         self._hosts = sorted(resources["hosts"], key=lambda host: (len(host), host))
         self._name, self._interface = resources["current_host"], resources["network_interface_name"]
         self._root, self._options, self._command = root, options, command
@@ -118,7 +120,7 @@ class Host:
         defaults = {
             "NCCL_SOCKET_IFNAME": self._interface,
             "GLOO_SOCKET_IFNAME": self._interface,
-            # NCCL takes containers with the same host name to share a machine.
+            # NCCL assumes that containers with the same host name share a machine.
             "NCCL_HOSTID": self._name,
             **({"FI_EFA_USE_HUGE_PAGE": "0"} if self._options.efa else {}),
         }
@@ -129,13 +131,14 @@ class Host:
             os.environ["LD_LIBRARY_PATH"] = libraries
 
     def run(self) -> int:
+        """Unpacks the code, installs its requirements and runs torchrun. Returns the container's exit status."""
         self._set_variables()
         (archive,) = (self._root / "input/data" / CODE_CHANNEL).glob("*.tar.gz")
         with tarfile.open(archive) as code:
             code.extraction_filter = getattr(tarfile, "data_filter", None)
             code.extractall(self._root / "code")
         secrets = _secrets()
-        # The launcher sets these two itself, unless they are the user's choice.
+        # The launcher sets these two variables itself, unless the user has set them.
         chosen = ["NCCL_DEBUG", "LD_LIBRARY_PATH"] if self._options.keep_library_path else ["NCCL_DEBUG"]
         plan = {
             "command": self._command,
@@ -153,9 +156,9 @@ class Host:
         (self._folder / "plan.json").write_text(json.dumps(plan))
         prepare = self._start("prepare", secrets)
         while prepare.poll() is None and not self._is_stopping:
-            self._pass_output_on()
+            self._forward_output()
         if self._is_stopping:
-            return _STOPPED
+            return _STOPPED_STATUS
         if prepare.returncode:
             raise _failure("pip", self._name, prepare.returncode, self._last_lines("output", "torchrun-output"))
         return self._train(self._start("node", secrets))
@@ -169,32 +172,32 @@ class Host:
             pipe.write(json.dumps(secrets).encode())
         return process
 
-    def _pass_output_on(self) -> None:
+    def _forward_output(self) -> None:
         time.sleep(0.2)
         sys.stdout.buffer.write(self._output.read())
         sys.stdout.buffer.flush()
 
     def _last_lines(self, *names: str) -> list[str]:
-        self._pass_output_on()
+        self._forward_output()
         lines = (line for name in names for line in (self._folder / name).read_text(errors="replace").splitlines())
         return [line[:300] for line in lines if line.strip()][-25:]
 
     def _train(self, torchrun: subprocess.Popen[bytes]) -> int:
-        """Waits for torchrun and not only for the ranks, since the first host's serves the other hosts' ranks."""
+        """Waits for torchrun and not just for the ranks, because the first host's torchrun serves the other hosts."""
         while True:
             status = torchrun.poll()
-            self._pass_output_on()
+            self._forward_output()
             exits: list[dict[str, Any]] = [json.loads(file.read_text()) for file in self._folder.glob("exit-*")]
             if failed := [each for each in exits if each["status"] and not each["signalled"]]:
                 # SageMaker reports the host that ends first, so this one does not wait.
                 first = min(failed, key=lambda each: each["at"])
-                self._pass_output_on()
+                self._forward_output()
                 raise _failure(f"rank {first['rank']}", self._name, first["status"], first["lines"], first["rank"])
             if status is not None and self._is_stopping:
-                # Never 0, or a job that spot has interrupted could count as complete.
-                return _STOPPED
-            if status is not None and (cut_short := [each for each in exits if each["outside_signal"]]):
-                first = min(cut_short, key=lambda each: each["rank"])
+                # The status must not be 0, or a job that spot has interrupted could count as complete.
+                return _STOPPED_STATUS
+            if status is not None and (interrupted := [each for each in exits if each["outside_signal"]]):
+                first = min(interrupted, key=lambda each: each["rank"])
                 cause = f"a {first['outside_signal']} that gpuyard did not send"
                 raise FailedError(f"rank {first['rank']} on {self._name} ended on {cause}")
             if status is not None and len(exits) == self._options.processes:
@@ -209,10 +212,10 @@ def main() -> int:
     parser.add_argument("--efa", action="store_true")
     parser.add_argument("--install", action="store_true")
     parser.add_argument("--keep-library-path", action="store_true")
-    divide = sys.argv.index("--")
-    # It lies in ROOT/input/data/CHANNEL.
+    separator = sys.argv.index("--")
+    # This file is in ROOT/input/data/CHANNEL.
     root = Path(__file__).absolute().parents[3]
-    host = Host(root, parser.parse_args(sys.argv[1:divide]), sys.argv[divide + 1 :])
+    host = Host(root, parser.parse_args(sys.argv[1:separator]), sys.argv[separator + 1 :])
     signal.signal(signal.SIGTERM, host.stop)
     try:
         return host.run()

@@ -1,4 +1,4 @@
-"""`run` and its siblings against a deployed cluster whose nodes never boot."""
+"""Tests `run` and the other job commands against a deployed cluster whose nodes never boot."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The request for SageMaker, against its service model."""
+"""Tests the CreateTrainingJob request against SageMaker's service model."""
 
 import copy
 from pathlib import Path
@@ -43,7 +43,7 @@ def matching(pattern):
 
 
 def text_around(limit):
-    """Mostly short, and now and then just within or beyond the limit."""
+    """Returns a random value that is usually short, and sometimes just within or beyond the limit."""
     long = st.builds(lambda letter, length: letter * length, st.sampled_from("aé😀"), st.integers(limit - 1, limit + 1))
     return st.one_of(*[st.text(max_size=8)] * 7, long)
 
@@ -108,7 +108,7 @@ def test_a_request_is_one_that_sagemaker_takes_or_is_refused(
     assert list(violations(request, SHAPE)) == []
     assert request["AlgorithmSpecification"]["ContainerArguments"][1:] == arguments
     assert request["TrainingJobName"].startswith(Names(cluster).training_job_prefix)
-    # What the model says only in its prose.
+    # The service model states these limits only in its documentation.
     limits, is_spot = request["StoppingCondition"], request["EnableManagedSpotTraining"]
     assert limits["MaxRuntimeInSeconds"] <= 28 * 86400
     assert (limits.get("MaxWaitTimeInSeconds", 0) > limits["MaxRuntimeInSeconds"]) == is_spot

@@ -1,4 +1,4 @@
-"""The commands' side of jobs on pools. Whatever starts or ends a job is written under the cluster's lease."""
+"""The `JobClient` for pools of EC2 nodes. Every record that starts or ends a job is written under the lease."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Ec2Client(JobClient[PoolJobPlan]):
                 )
 
         if (earlier := cluster.table.get_if_readable(Job, pool.name)) and earlier.result is None:
-            # No pass has seen its end yet, and none could send its alert once this job has taken its place.
+            # No pass has seen the previous job end, and none could send its alert after this job replaces it.
             cluster.reconcile()
         return cluster.when_ready("run", lambda commands: self._record(commands, pool, spec), check)
 
@@ -201,7 +201,7 @@ class Ec2Client(JobClient[PoolJobPlan]):
 
 
 def record_cancel(commands: Commands, job_id: str, *, at_once: bool) -> None:
-    """Writes the cancel that the job's nodes carry out. If no node is left to do that, it ends the job itself."""
+    """Records a cancellation for the job's nodes to carry out. If no node is left, this ends the job directly."""
     job = next((each for each in commands.records.readable(Job) if each.id == job_id), None)
     if job is None or not (snapshot := commands.clients.table.job_snapshot(job)).is_live:
         return

@@ -19,7 +19,7 @@ def _live_state(snapshot: JobSnapshot, pool: PoolState | None) -> tuple[JobState
     job, progress = snapshot.job, snapshot.progress
     if pool and pool.mode == "parked":
         return "waiting", f"the pool is parked: {pool.reason}"
-    # No node leads, so what the last one wrote no longer holds.
+    # No node is leading the job, so the progress that the last leader wrote is out of date.
     if abs(time.time() - progress.beat) > LOST_AFTER:
         return "stopping" if job.cancel else "waiting", "no node is ready for it yet; `gpuyard status` shows them"
     if progress.phase == "waiting":
@@ -28,6 +28,7 @@ def _live_state(snapshot: JobSnapshot, pool: PoolState | None) -> tuple[JobState
 
 
 def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float) -> JobStatus:
+    """Returns the status of a job, from its records and the state of its pool."""
     job, progress, result = snapshot.job, snapshot.progress, snapshot.result
     state, reason = _live_state(snapshot, pool)
     warnings = [OVER_TCP] if snapshot.over_tcp else []

@@ -1,4 +1,4 @@
-"""The commands' side of SageMaker jobs."""
+"""The `JobClient` for SageMaker training jobs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The CreateTrainingJob request for a job. Pure, and it refuses whatever SageMaker would."""
+"""Builds a job's CreateTrainingJob request without calling AWS, and rejects whatever SageMaker would reject."""
 
 from __future__ import annotations
 
@@ -16,31 +16,35 @@ from gpuyard.util.errors import InputError
 from gpuyard.util.names import CLUSTER_TAG, JOB_TAG, Names
 
 _DATA, _CHECKPOINTS = "/opt/ml/input/data", "/opt/ml/checkpoints"
-_LONGEST_NAME = 63
-_MOST_ARGUMENTS, _LONGEST_ARGUMENT = 100, 256
-_MOST_VARIABLES, _LONGEST_VARIABLE = 100, 512
-# An argument must match `.*`, which these do not.
+_MAX_NAME_LENGTH = 63
+_MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 100, 256
+_MAX_VARIABLES, _MAX_VARIABLE_LENGTH = 100, 512
+# SageMaker requires an argument to match `.*`, and these characters do not.
 _LINE_ENDS = re.compile("[\n\r\x85\u2028\u2029]")
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
-# Every type here has local disks, all of which the job gets. SageMaker only wants a size that they can hold.
+_SURROGATES = re.compile("[\ud800-\udfff]")
+# Every supported type has instance storage, and the job gets all of it. SageMaker only requires a size that fits.
 _VOLUME_GB = 30
 
 
 @dataclass(frozen=True)
 class Vpc:
+    """The subnet and the security groups that a training job joins."""
+
     subnet_id: str
     security_group_ids: list[str]
 
 
 @dataclass(frozen=True)
 class FileSystem:
+    """The Lustre file system from which a training job reads its datasets."""
+
     id: str
     mount_name: str
 
 
 @dataclass(frozen=True)
 class Deployed:
-    """What a request names that only the deployed stacks know."""
+    """The values in a request that come from the deployed stacks."""
 
     role_arn: str
     bucket: str
@@ -50,17 +54,23 @@ class Deployed:
 
 @dataclass(frozen=True)
 class Uploads:
+    """The S3 locations of the job's code and of the launcher, in the checkpoint bucket."""
+
     code_key: str
     launcher_prefix: str
 
 
 def training_job_name(cluster: str, job_name: str, suffix: str) -> str:
-    """SageMaker never takes a name twice. In lower case, as it is in the job's ARN."""
+    """Returns a training job's name, which ends in `suffix` because SageMaker never accepts a name twice.
+
+    The name is in lower case, as it is in the job's ARN.
+    """
     stem = Names(cluster).training_job_prefix + job_name.lower().replace("_", "-")
-    return f"{stem[: _LONGEST_NAME - len(suffix) - 1].rstrip('-')}-{suffix}"
+    return f"{stem[: _MAX_NAME_LENGTH - len(suffix) - 1].rstrip('-')}-{suffix}"
 
 
 def training_request(profile: Profile, job: Request, name: str, deployed: Deployed, uploads: Uploads) -> dict[str, Any]:
+    """Returns the arguments of CreateTrainingJob. Raises `InputError` if the job exceeds a limit of SageMaker."""
     settings, bucket = profile.sagemaker, deployed.bucket
     assert settings is not None
     tags = {**profile.tags, CLUSTER_TAG: profile.name, JOB_TAG: job.name}
@@ -70,7 +80,7 @@ def training_request(profile: Profile, job: Request, name: str, deployed: Deploy
         "AlgorithmSpecification": {
             "TrainingImage": _image(profile, settings, job),
             "TrainingInputMode": "File",
-            # Not SageMaker's training toolkit, which rewrites the arguments and overrides NCCL's tuning.
+            # This bypasses SageMaker's training toolkit, which rewrites the arguments and overrides NCCL's tuning.
             "ContainerEntrypoint": _entrypoint(settings, job),
             "ContainerArguments": _arguments(job),
         },
@@ -85,8 +95,8 @@ def training_request(profile: Profile, job: Request, name: str, deployed: Deploy
             "LocalPath": _CHECKPOINTS,
         },
         "OutputDataConfig": {"S3OutputPath": f"s3://{bucket}/{profile.checkpoint_prefix}/work/sagemaker/"},
-        "ResourceConfig": _resources(settings),
-        "StoppingCondition": _limits(settings),
+        "ResourceConfig": _resource_config(settings),
+        "StoppingCondition": _stopping_condition(settings),
         "EnableManagedSpotTraining": settings.purchase == "spot",
         "Tags": [{"Key": key, "Value": value} for key, value in tags.items()],
     }
@@ -107,26 +117,30 @@ def _image(profile: Profile, settings: SageMaker, job: Request) -> str:
 def _entrypoint(settings: SageMaker, job: Request) -> list[str]:
     return [
         *("python3", f"{_DATA}/{LAUNCHER_CHANNEL}/container.py", f"--processes={settings.hardware.gpus}"),
-        *["--efa"] * bool(settings.hardware.efa_cards),
-        *["--install"] * (job.requirements is not None and settings.image is None),
-        # In the container, the job's value cannot be told from the image's.
+        *(["--efa"] if settings.hardware.efa_cards else []),
+        *(["--install"] if job.requirements is not None and settings.image is None else []),
+        # Inside the container, the job's LD_LIBRARY_PATH cannot be distinguished from the image's.
         *(["--keep-library-path"] if "LD_LIBRARY_PATH" in job.env else []),
         "--",
     ]
 
 
-def _length(text: str) -> int:
-    """As a Java service may count it."""
+def _utf16_length(text: str) -> int:
+    """Returns the length in UTF-16 code units, which is how a service written in Java may count it."""
     return len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
 def _arguments(job: Request) -> list[str]:
     fix = "Put it in a file in the folder, and pass the file's name."
-    if len(job.command) > _MOST_ARGUMENTS:
-        raise InputError(f"There are {len(job.command)} arguments, and SageMaker takes {_MOST_ARGUMENTS}. {fix}")
+    if len(job.command) > _MAX_ARGUMENTS:
+        raise InputError(f"There are {len(job.command)} arguments, and SageMaker takes {_MAX_ARGUMENTS}. {fix}")
     for argument in job.command:
-        if _length(argument) > _LONGEST_ARGUMENT or _LINE_ENDS.search(argument) or _NOT_TEXT.search(argument):
-            problem = f"one line of text of up to {_LONGEST_ARGUMENT} characters"
+        if (
+            _utf16_length(argument) > _MAX_ARGUMENT_LENGTH
+            or _LINE_ENDS.search(argument)
+            or _SURROGATES.search(argument)
+        ):
+            problem = f"one line of text of up to {_MAX_ARGUMENT_LENGTH} characters"
             raise InputError(f"SageMaker takes as an argument only {problem}, which {argument[:40]!r} is not. {fix}")
     return job.command
 
@@ -134,17 +148,18 @@ def _arguments(job: Request) -> list[str]:
 def _environment(profile: Profile, job: Request) -> dict[str, str]:
     own = job_variables(job.name, _CHECKPOINTS, {name: f"{_DATA}/{name}" for name in profile.storage.datasets})
     variables = job.env | {SECRET_PREFIX + name: arn for name, arn in job.secrets.items()} | own
-    if len(variables) > _MOST_VARIABLES:
-        most = _MOST_VARIABLES - len(own)
+    if len(variables) > _MAX_VARIABLES:
+        most = _MAX_VARIABLES - len(own)
         raise InputError(f"SageMaker has room for {most} of --env and --secret. Put the rest in a file in the folder.")
-    # A node sets these too. boto3 does not read SageMaker's own AWS_REGION. The job's variables come first for room.
+    # EC2 nodes set these two as well, and boto3 does not read SageMaker's own AWS_REGION. They are left out if the
+    # job's variables leave no room.
     for name, value in (("AWS_DEFAULT_REGION", profile.region), ("GPUYARD_CLUSTER", profile.name)):
-        if len(variables) < _MOST_VARIABLES:
+        if len(variables) < _MAX_VARIABLES:
             variables.setdefault(name, value)
     for name, value in variables.items():
-        if max(_length(name), _length(value)) > _LONGEST_VARIABLE or _NOT_TEXT.search(value):
+        if max(_utf16_length(name), _utf16_length(value)) > _MAX_VARIABLE_LENGTH or _SURROGATES.search(value):
             raise InputError(
-                f"{name.removeprefix(SECRET_PREFIX)[:40]}: SageMaker takes a variable of up to {_LONGEST_VARIABLE} "
+                f"{name.removeprefix(SECRET_PREFIX)[:40]}: SageMaker takes a variable of up to {_MAX_VARIABLE_LENGTH} "
                 "characters of text. Put it in a file in the folder, or in a --secret."
             )
     return variables
@@ -157,7 +172,7 @@ def _s3_channel(name: str, uri: str) -> dict[str, Any]:
 
 def _dataset_channel(name: str, uri: str, file_system: FileSystem | None) -> dict[str, Any]:
     if file_system is None:
-        # Without the slash, c4 would also bring c4-old.
+        # Without the trailing slash, the prefix c4 would also match c4-old.
         return _s3_channel(name, f"{uri}/")
     source = {
         "FileSystemId": file_system.id,
@@ -168,7 +183,7 @@ def _dataset_channel(name: str, uri: str, file_system: FileSystem | None) -> dic
     return {"ChannelName": name, "DataSource": {"FileSystemDataSource": source}}
 
 
-def _resources(settings: SageMaker) -> dict[str, Any]:
+def _resource_config(settings: SageMaker) -> dict[str, Any]:
     resources = {"InstanceType": settings.instance_type, "InstanceCount": settings.nodes, "VolumeSizeInGB": _VOLUME_GB}
     if settings.warm_pool:
         resources["KeepAlivePeriodInSeconds"] = parse_duration(settings.warm_pool)
@@ -177,7 +192,7 @@ def _resources(settings: SageMaker) -> dict[str, Any]:
     return resources
 
 
-def _limits(settings: SageMaker) -> dict[str, int]:
+def _stopping_condition(settings: SageMaker) -> dict[str, int]:
     runtime, wait = parse_duration(settings.max_runtime) or 0, parse_duration(settings.max_wait) or 0
     if settings.purchase == "spot":
         return {"MaxRuntimeInSeconds": runtime, "MaxWaitTimeInSeconds": runtime + wait}

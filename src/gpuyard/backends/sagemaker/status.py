@@ -28,6 +28,7 @@ def _live_state(job: TrainingJob) -> tuple[JobState, str]:
 
 
 def training_job_status(job: TrainingJob) -> JobStatus:
+    """Returns the status of a SageMaker job, with its bill once that is known."""
     state, reason = _live_state(job)
     status = JobStatus(
         id=job.name,

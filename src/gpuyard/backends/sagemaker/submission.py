@@ -1,4 +1,4 @@
-"""Checks, uploads and creates one SageMaker training job. It is recorded under the cluster's lease."""
+"""Validates, uploads and creates one SageMaker training job, and records it under the cluster's lease."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _LAUNCHER_FILES = (Path(container.__file__), Path(launcher.__file__))
 
 @dataclass
 class TrainingSubmission:
-    """One job on its way to SageMaker."""
+    """The submission of one job to SageMaker."""
 
     cluster: ClusterHandle
     # The deployed profile, with the `sagemaker` section that is to be used.
@@ -71,6 +71,7 @@ class TrainingSubmission:
 
     @cached_property
     def request(self) -> dict[str, Any]:
+        """The CreateTrainingJob request. It is cached, so that its random job name stays the same."""
         name = training_job_name(self.profile.name, self.job.name, secrets.token_hex(3))
         return training_request(self.profile, self.job, name, self._deployed(), self._uploads)
 
@@ -95,11 +96,12 @@ class TrainingSubmission:
         return FileSystem(stack.outputs[FILE_SYSTEM_OUTPUT], stack.outputs[MOUNT_NAME_OUTPUT])
 
     def check(self) -> None:
+        """Raises if the job could not run. This comes before anything is uploaded."""
         self.cluster.restore_state()
         require_bucket(self.cluster.parts, self.cluster.bucket)
         aws, profile = self.cluster.aws, self.profile
-        self._require_free(self.cluster.table.control())
-        # The section may come from a file whose own teardown is not the deployed one.
+        self._require_startable(self.cluster.table.control())
+        # The `sagemaker` section may come from a file whose `teardown` section differs from the deployed one.
         for finding in (each for each in cap_counts_training(profile) if each.level == "error"):
             raise InputError(f"{finding.problem[0].upper()}{finding.problem[1:]}. {finding.fix}")
         require_network(aws, profile, replace(self.job, image=self.job.image or self.settings.image))
@@ -129,7 +131,7 @@ class TrainingSubmission:
         except ClientError:
             return False
 
-    def _require_free(self, records: Records) -> None:
+    def _require_startable(self, records: Records) -> None:
         cluster = self.cluster
         require_name_free(cluster, records, self.job.name)
         if not self.settings.prepaid:
@@ -138,20 +140,22 @@ class TrainingSubmission:
             raise OperationError(f"{self.profile.name} is being released. Try again when that has ended.")
 
     def warnings(self) -> Iterator[str]:
+        """Yields the warnings to show before the user confirms the job."""
         if self.settings.image and not self.job.image and self.job.requirements is not None:
             yield "with sagemaker.image, requirements.txt is not installed"
         if not self._can_undo_deletions():
             yield (
                 f"unlike on EC2, what the script deletes is deleted in {self.cluster.bucket}, older checkpoints "
-                "included. Switch the bucket's versioning on to be able to undo that"
+                "included. Enable the bucket's versioning to be able to undo that"
             )
         if self.settings.purchase == "spot" and self.cluster.policy.monthly_cap_usd:
-            yield "the cap counts this job at the on-demand price until it ends and SageMaker tells what spot saved"
+            yield "the cap counts this job at the on-demand price until it ends and SageMaker reports what spot saved"
         price = sagemaker_price(self.settings, self.profile.region)
         if price and not self.settings.prepaid:
             yield from cap_warning(self.cluster, price.usd * self.settings.nodes)
 
     def submit(self, earlier: EarlierRun | None) -> TrainingJob:
+        """Uploads the code and the launcher, waits until the cluster is ready, and creates the training job."""
         cluster, uploads = self.cluster, self._uploads
         if earlier:
             await_export(cluster, earlier)
@@ -160,7 +164,7 @@ class TrainingSubmission:
             cluster.aws.s3.put_object(Bucket=cluster.bucket, Key=key, Body=content)
 
         def check(commands: Commands) -> None:
-            self._require_free(commands.records)
+            self._require_startable(commands.records)
             self._file_system()
 
         def create(commands: Commands) -> TrainingJob:
@@ -193,10 +197,10 @@ class TrainingSubmission:
         try:
             self.cluster.aws.client("sagemaker").create_training_job(**self.request)
         except ClientError as error:
-            # botocore repeats a call whose answer was lost, and the repeat then meets its own job.
+            # botocore retries a call whose response was lost, and the retry then finds the job that it has created.
             if error_code(error) == "ResourceInUse":
                 return
-            # After any other doubt the record stays, and the next pass finds out whether the job exists.
+            # After a server error the job may exist, so the record is kept and the next pass checks.
             if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500) < 500:
                 self.cluster.table.delete(TrainingJob, record.name)
             if error_code(error) == "ResourceLimitExceeded":
@@ -219,7 +223,10 @@ class TrainingSubmission:
 
 
 def _move_old_jobs_to_history(commands: Commands) -> None:
-    """Every pass reads the others. After a day a job's cost has been counted and its alert sent."""
+    """Moves jobs that ended over a day ago out of the records that every pass reads.
+
+    By then a job's cost has been counted and its alert has been sent.
+    """
     for name in commands.records.names(TrainingJob):
         job = commands.records.get_if_readable(TrainingJob, name)
         if job and job.is_settled and commands.now > job.seen_at + DAY:

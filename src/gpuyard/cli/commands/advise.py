@@ -22,13 +22,17 @@ from gpuyard.util.quantities import quantity_text
 
 def advise(
     params: Annotated[str, typer.Option(help="The model's parameters, like 70B or 7e9.")],
-    tokens: Annotated[str | None, typer.Option(help="Like 1T. By default 20 a parameter, or 1B with LoRA.")] = None,
-    method: Annotated[Literal["full", "lora"], typer.Option(case_sensitive=False, help="What is trained.")] = "full",
-    deadline: Annotated[str, typer.Option(help="Within how long, like 30d.")] = "30d",
-    mfu: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="The share of the GPUs' peak that you reach.")
+    tokens: Annotated[
+        str | None, typer.Option(help="Training tokens, like 1T. By default 20 per parameter, or 1B with LoRA.")
     ] = None,
-    region: Annotated[str, typer.Option(help="Whose types and prices to use.")] = "us-east-1",
+    method: Annotated[
+        Literal["full", "lora"], typer.Option(case_sensitive=False, help="Train all weights, or LoRA.")
+    ] = "full",
+    deadline: Annotated[str, typer.Option(help="How long the training may take, like 30d.")] = "30d",
+    mfu: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="The share of the GPUs' peak FLOPS that you reach.")
+    ] = None,
+    region: Annotated[str, typer.Option(help="The region whose instance types and prices to use.")] = "us-east-1",
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a profile for the cheapest choice.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -36,12 +40,12 @@ def advise(
     parameters = checked_quantity("--params", params, 1e6, 1e15, "70B")
     usual = advice.TOKENS_PER_PARAMETER * parameters if method == "full" else advice.LORA_TOKENS
     task = Task(
-        parameters,
-        usual if tokens is None else checked_quantity("--tokens", tokens, 1e4, 1e15, "1.5T"),
-        method,
-        checked_hours("--deadline", deadline, bare_number=False),
-        checked_region(region),
-        None if mfu is None else checked_quantity("--mfu", mfu, 1, 100, "40") / 100,
+        parameters=parameters,
+        tokens=usual if tokens is None else checked_quantity("--tokens", tokens, 1e4, 1e15, "1.5T"),
+        method=method,
+        deadline_hours=checked_hours("--deadline", deadline, bare_number=False),
+        region=checked_region(region),
+        mfu=None if mfu is None else checked_quantity("--mfu", mfu, 1, 100, "40") / 100,
     )
     if not any(region in hardware.zones for hardware in catalog().types.values()):
         raise InputError(f"--region: gpuyard's snapshot has no GPU type in {region}. Try another, like us-east-1.")

@@ -46,23 +46,23 @@ def _live_lookup(profile: Profile) -> Lookup:
 def cost(
     file: ProfileFile,
     hours: Annotated[str | None, typer.Option(help="Also price a run of this length: 100, 36h or 2w.")] = None,
-    comparing: Annotated[bool, typer.Option("--compare", help="Compare the ways of buying the nodes.")] = False,
-    pool: Annotated[str | None, typer.Option(help="With --compare, where there are several.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the comparison as a page.")] = None,
+    comparing: Annotated[bool, typer.Option("--compare", help="Compare the nodes' purchase options.")] = False,
+    pool: Annotated[str | None, typer.Option(help="The pool for --compare, if there are several.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the comparison as an HTML page.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change an assumption.")
     ] = None,
     against: Annotated[
-        Path | None, typer.Option(metavar="OLD_PROFILE", help="Show what changes from this one.")
+        Path | None, typer.Option(metavar="OLD_PROFILE", help="Show what changes from this profile.")
     ] = None,
     fail_above: Annotated[
-        str | None, typer.Option(metavar="USD_PER_HOUR", help="Exit with 1 if it costs more.")
+        str | None, typer.Option(metavar="USD_PER_HOUR", help="Exit with status 1 if the hourly cost is higher.")
     ] = None,
     live: Annotated[bool, typer.Option("--live", help="Take today's prices from AWS. Needs an account.")] = False,
     actual: Annotated[
-        bool, typer.Option("--actual", help="Read what it has cost from Cost Explorer, for a cent.")
+        bool, typer.Option("--actual", help="Read the actual cost from Cost Explorer, which charges a cent.")
     ] = False,
-    form: Annotated[Literal["text", "markdown", "json"], typer.Option("--format", help="How to print it.")] = "text",
+    form: Annotated[Literal["text", "markdown", "json"], typer.Option("--format", help="Output format.")] = "text",
     as_json: AsJson = False,
 ) -> None:
     """Itemise what a profile costs while it is running, parked and released."""
@@ -84,7 +84,14 @@ def cost(
     has_moved = old and live and old.network.zone != profile.network.zone
     earlier = bill_of(old, assumed, _live_lookup(old) if has_moved else lookup) if old else None
     comparison = compare_pool(profile, pool, length or _COMPARED_HOURS, assumed, lookup) if comparing else None
-    report = cost_reports.CostReport(profile, bill_of(profile, assumed, lookup), assumed, length, earlier, comparison)
+    report = cost_reports.CostReport(
+        profile=profile,
+        bill=bill_of(profile, assumed, lookup),
+        assumed=assumed,
+        hours=length,
+        earlier=earlier,
+        comparison=comparison,
+    )
     if html and comparison:
         _write_page(html, cost_page(report, comparison, _today()))
     if form == "json":
@@ -96,13 +103,15 @@ def cost(
 
 def _write_page(file: Path, page: str) -> None:
     try:
-        # `--html cluster.yaml` is an easy slip.
+        # Only an HTML file is overwritten, because `--html cluster.yaml` is an easy mistake.
         if (
             file.is_file()
             and file.stat().st_size
             and not file.read_bytes().lstrip().lower().startswith(b"<!doctype html")
         ):
-            raise InputError(f"--html: {file} exists and is no web page, so it is left alone. Name another file.")
+            raise InputError(
+                f"--html: {file} exists and is not an HTML page, so it is not overwritten. Name another file."
+            )
         file.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Name another file.") from None

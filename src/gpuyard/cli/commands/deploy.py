@@ -19,7 +19,7 @@ from gpuyard.util.clock import Clock
 def deploy(
     file: ProfileFile,
     yes: Yes = False,
-    skip_preflight: Annotated[bool, typer.Option("--skip-preflight", help="Leave out the account's checks.")] = False,
+    skip_preflight: Annotated[bool, typer.Option("--skip-preflight", help="Skip the preflight checks.")] = False,
 ) -> None:
     """Check the account, show the price, refuse unsafe edits, and deploy with the CDK CLI."""
     from gpuyard.operations.deploy import deploy_profile

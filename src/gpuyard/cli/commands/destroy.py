@@ -23,7 +23,7 @@ def destroy(
     region: Region = None,
     yes: Yes = False,
 ) -> None:
-    """Release, then delete everything else but the checkpoint bucket."""
+    """Release the cluster, then delete everything else except the checkpoint bucket."""
     from gpuyard.operations.destroy import destroy_cluster
     from gpuyard.operations.release import ReleaseOptions
 

@@ -15,13 +15,13 @@ from gpuyard.cli.arguments import (
 from gpuyard.util.durations import DAY, duration_text, parse_duration
 from gpuyard.util.errors import InputError
 
-_LONGEST_HOLD = 30 * DAY
+_MAX_HOLD = 30 * DAY
 
 
 def hold(
     cluster: Cluster,
     length: Annotated[
-        str, typer.Option("--for", help="How long, like 4h or 3d. It replaces any earlier hold; 0m lifts it.")
+        str, typer.Option("--for", help="How long, like 4h or 3d. It replaces any earlier hold; 0m removes it.")
     ],
     pool: OnlyPool = None,
     region: Region = None,
@@ -30,8 +30,8 @@ def hold(
     from gpuyard.operations.hold import hold_pools
 
     seconds = 0 if length == "0" else parse_duration(length)
-    if seconds is None or seconds > _LONGEST_HOLD:
+    if seconds is None or seconds > _MAX_HOLD:
         raise InputError(
-            f"--for: {length!r} is not a length of time up to {duration_text(_LONGEST_HOLD)}. Write it like 4h."
+            f"--for: {length!r} is not a length of time up to {duration_text(_MAX_HOLD)}. Write it like 4h."
         )
     hold_pools(open_named_cluster(cluster, region), pool, seconds)

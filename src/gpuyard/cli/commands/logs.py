@@ -22,12 +22,12 @@ from gpuyard.util.errors import InputError
 def logs(
     cluster: Cluster,
     job: WhichJob = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
-    node: Annotated[int | None, typer.Option(min=0, help="Only the node of this rank, from 0.")] = None,
-    since: Annotated[str | None, typer.Option(help="Only the last while, like 10m.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    node: Annotated[int | None, typer.Option(min=0, help="Show only the node of this rank, from 0.")] = None,
+    since: Annotated[str | None, typer.Option(help="Show only output newer than this, like 10m.")] = None,
     region: Region = None,
 ) -> None:
-    """Print a job's output, also after its nodes are gone."""
+    """Print a job's output, even after its nodes are gone."""
     from gpuyard.operations.logs import read_logs
 
     if (seconds := parse_duration(since or "0s")) is None or seconds > TEN_YEARS:

@@ -22,7 +22,7 @@ def release(
     region: Region = None,
     yes: Yes = False,
 ) -> None:
-    """Park, then delete compute and Lustre, on proof of export. `up` rebuilds them."""
+    """Park the cluster, verify that Lustre's files are in S3, and delete compute and Lustre. `up` rebuilds them."""
     from gpuyard.operations.release import ReleaseOptions, release_cluster
 
     options = ReleaseOptions(waive=waive, export_again=export_again, at_once=now)

@@ -30,12 +30,12 @@ def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- SCRIPT [ARGUMENTS]", help="A Python script, or -m MODULE.")
     ] = None,
-    folder: Annotated[Path, typer.Option("--dir", help="The folder to upload, less what git ignores.")] = Path(),
-    name: Annotated[str | None, typer.Option(help="The same name resumes from the same checkpoints.")] = None,
+    folder: Annotated[Path, typer.Option("--dir", help="The folder to upload, except what git ignores.")] = Path(),
+    name: Annotated[str | None, typer.Option(help="The job's name. Reuse a name to resume its checkpoints.")] = None,
     # Typer evaluates this when it builds the command, so the choices are the backends that are registered.
     on: Annotated[
         Literal[tuple(CLIENTS)] | None,  # type: ignore[valid-type]
-        typer.Option(help="By default a pool, or SageMaker if there is none."),
+        typer.Option(help="Where to run. By default a pool, or SageMaker if there is none."),
     ] = None,
     pool: OnPool = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable for the script.")] = None,

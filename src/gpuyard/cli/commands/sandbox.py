@@ -17,8 +17,8 @@ from gpuyard.util.errors import InputError
 
 def sandbox(
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="By default your shell.")] = None,
-    region: Annotated[str, typer.Option(help="The default region; every region is there.")] = "us-east-1",
-    pace: Annotated[float, typer.Option(min=1, max=600, help="How many times as fast the clock runs.")] = 1,
+    region: Annotated[str, typer.Option(help="The default region; every region is emulated.")] = "us-east-1",
+    pace: Annotated[float, typer.Option(min=1, max=600, help="How many times faster the clock runs.")] = 1,
     max_nodes: Annotated[
         int, typer.Option(min=0, max=MAX_NODES, help="How many nodes may run; each is a local process.")
     ] = 16,
@@ -27,7 +27,7 @@ def sandbox(
     ] = False,
 ) -> None:
     """Run a command against a fresh, emulated AWS account on this computer."""
-    # No comparison with nan is true, so it passes the option's range.
+    # Every comparison with nan is false, so nan passes the option's range check.
     if math.isnan(pace):
         raise InputError("--pace: nan is not a number from 1 to 600. Write it like 10.")
     if not all(importlib.util.find_spec(module) for module in ("moto", "flask", "psutil")):

@@ -18,8 +18,8 @@ from gpuyard.cli.output import say
 def shell(
     cluster: Cluster,
     node: Annotated[str, typer.Option(help="A node's rank in the pool's job, or its instance id.")] = "0",
-    pool: Annotated[str | None, typer.Option("--pool", help="Needed where several pools are up.")] = None,
-    admin: Annotated[bool, typer.Option("--admin", help="As ssm-user, who may use sudo.")] = False,
+    pool: Annotated[str | None, typer.Option("--pool", help="The node's pool. Required if several are up.")] = None,
+    admin: Annotated[bool, typer.Option("--admin", help="Log in as ssm-user, who may use sudo.")] = False,
     region: Region = None,
 ) -> None:
     """Open a shell on a node, as the job's user, through Session Manager."""

@@ -24,7 +24,9 @@ def status(
     cluster: Cluster,
     region: Region = None,
     as_json: AsJson = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Go on showing it; with --json, one line each time.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep refreshing. With --json, print one line each time.")
+    ] = False,
 ) -> None:
     """Show the nodes and their activity, the spend, teardown's last decision and what is due next."""
     from gpuyard.operations.status import cluster_status

@@ -23,12 +23,12 @@ from gpuyard.util.wording import listing
 def sweep(
     region: Region = None,
     apply: Annotated[
-        bool, typer.Option("--apply", help="Act on the verdicts. What is not a cluster is never touched.")
+        bool, typer.Option("--apply", help="Act on the verdicts. Resources outside clusters are never changed.")
     ] = False,
     as_json: AsJson = False,
     yes: Yes = False,
 ) -> None:
-    """List the region's clusters with cost and verdict, and idle GPUs and file systems beside them."""
+    """List the region's clusters with their cost and teardown's verdict, and any other idle GPUs and file systems."""
     from gpuyard.operations.sweep import apply_sweep, sweep_region
 
     aws, clock = connect(region), Clock.from_environment()

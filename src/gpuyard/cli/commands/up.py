@@ -21,12 +21,12 @@ def up(
     cluster: Cluster,
     pool: OnlyPool = None,
     accept_partial_import: Annotated[
-        bool, typer.Option("--accept-partial-import", help="Start although Lustre could not import some files from S3.")
+        bool, typer.Option("--accept-partial-import", help="Start even if Lustre could not import some files from S3.")
     ] = False,
     region: Region = None,
     yes: Yes = False,
 ) -> None:
-    """Start pools, or give them a changed number of nodes. Rebuilds a released cluster first."""
+    """Start pools, or resize them to the profile's number of nodes. A released cluster is rebuilt first."""
     from gpuyard.operations.up import bring_up
 
     edited = read_edited_profile(cluster)

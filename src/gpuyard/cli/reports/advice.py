@@ -14,20 +14,24 @@ from gpuyard.util.wording import dollars
 
 
 def advice_text(task: Task, choices: Sequence[Choice]) -> str:
+    """Formats the choices as a table, followed by the formulas behind the estimate."""
     rows: list[Row] = [("TYPE", "GPU", "NODES", "FITS FROM", "TIME", "COST", "AS OF", "GiB A GPU", "PARALLELISM", "")]
     for each in choices:
-        notes = ["too late"] * (not each.meets_deadline) + ["on a Capacity Block"] * (each.purchase != "on-demand")
+        notes = [] if each.meets_deadline else ["too late"]
+        if each.purchase != "on-demand":
+            notes.append("on a Capacity Block")
         rows.append(
             (
-                *(
-                    each.instance_type,
-                    each.gpu,
-                    str(each.nodes),
-                    str(each.fewest_nodes),
-                    duration_text(each.hours * HOUR),
-                ),
-                *(dollars(each.usd, digits=0 if (each.usd or 0) >= 100 else 2), date_text(each.as_of)),
-                *(f"{each.memory_gib_per_gpu:.0f}", each.parallelism, ", ".join(notes)),
+                each.instance_type,
+                each.gpu,
+                str(each.nodes),
+                str(each.fewest_nodes),
+                duration_text(each.hours * HOUR),
+                dollars(each.usd, digits=0 if (each.usd or 0) >= 100 else 2),
+                date_text(each.as_of),
+                f"{each.memory_gib_per_gpu:.0f}",
+                each.parallelism,
+                ", ".join(notes),
             )
         )
     what = f"{quantity_text(task.parameters)} parameters on {quantity_text(task.tokens)} tokens ({task.method})"

@@ -1,4 +1,4 @@
-"""Reports as a person reads them."""
+"""Formats preflight checks, prices, deploy plans, cluster status and sweeps as text."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _NODES_SHOWN = 12
 
 
 def checks_table(checks: Sequence[Check]) -> str:
+    """Formats preflight checks as a table, with each fix on the line below its check."""
     rows: list[tuple[str, str, str]] = []
     for check in checks:
         rows.append((check.result, check.name, check.detail))
@@ -43,6 +44,7 @@ def _price_row(cost: NodeCost) -> tuple[str, ...]:
 
 
 def price_text(profile: Profile) -> str:
+    """Formats the hourly price of a profile's pools and of its SageMaker jobs."""
     costs = node_costs(profile)
     text = table(_price_row(cost) for cost in costs)
     if total := sum(cost.hourly_usd or 0 for cost in costs):
@@ -62,11 +64,13 @@ def _training_price_text(settings: SageMaker, region: str) -> str:
         if each.is_lower_bound
         else f"as of: {each.as_of}"
     )
-    spot = ", less what spot saves" * (settings.purchase == "spot")
-    return f"{what}, for {'at least ' * each.is_lower_bound}${each.usd * settings.nodes:,.2f} an hour{spot} ({source})."
+    spot = ", less what spot saves" if settings.purchase == "spot" else ""
+    bound = "at least " if each.is_lower_bound else ""
+    return f"{what}, for {bound}${each.usd * settings.nodes:,.2f} an hour{spot} ({source})."
 
 
 def plan_text(profile: Profile, plan: Plan) -> str:
+    """Describes what a deploy will do and what it will cost, for the user to confirm."""
     lines = [price_text(profile), totals_text(bill_of(profile))]
     for pool in profile.compute:
         running = plan.running_pools.get(pool.name)
@@ -84,22 +88,21 @@ def plan_text(profile: Profile, plan: Plan) -> str:
         exclude={"keep_warm", "start_timeout", "unknown_after", "budget", "checkpoint_grace", "dry_run"}
     )
     if not profile.compute:
-        limits = {key: limits[key] for key in ["release_after"] * bool(profile.storage.lustre) + ["monthly_cap_usd"]}
+        keys = ["release_after", "monthly_cap_usd"] if profile.storage.lustre else ["monthly_cap_usd"]
+        limits = {key: limits[key] for key in keys}
     settings = ", ".join(
         f"{key} {f'{value:,.0f}' if isinstance(value, float) else value}" for key, value in limits.items()
     )
     lines.append(f"Teardown{' (dry run: it only alerts)' if profile.teardown.dry_run else ''}: {settings}.")
     if plan.teardown_problem:
         lines.append(
-            f"warning: {plan.teardown_problem}. This deploy does not fix that, and `gpuyard up` says what does."
+            f"warning: {plan.teardown_problem}. This deploy does not fix that, but `gpuyard up` prints the fix."
         )
     if not plan.has_subscribers:
         lines.append("warning: nobody is subscribed to this cluster's alerts. Add `alerts: {email: [ADDRESS]}`.")
     prefix = profile.storage.checkpoints.prefix
     for bucket in plan.kept_buckets:
-        lines.append(
-            "An earlier cluster of this name left a bucket. To go on with its checkpoints, have under `storage`:"
-        )
+        lines.append("An earlier cluster of this name left a bucket. To reuse its checkpoints, add under `storage`:")
         lines.append(f"  checkpoints: {{bucket: {bucket}{f', prefix: {json.dumps(prefix)}' if prefix else ''}}}")
     return "\n".join(lines)
 
@@ -133,6 +136,7 @@ def _spend_text(spend: SpendStatus) -> str:
 
 
 def status_text(status: ClusterStatus, now: float) -> str:
+    """Formats the report of `gpuyard status`. Failed nodes are listed first, and healthy ones last."""
     lines = [f"{status.name} in {status.region} is {status.state}."]
     for pool in status.pools:
         nodes = f"{pool.ready} of {pool.desired} ready" if pool.desired else f"{pool.nodes} when up"
@@ -183,6 +187,7 @@ def _dollars(usd: float | None) -> str:
 
 
 def sweep_text(sweep: Sweep) -> str:
+    """Formats the report of `gpuyard sweep`."""
     rows = [("CLUSTER", "AN HOUR", "THIS MONTH", "POOL", "DONE" if sweep.applied else "VERDICT", "")]
     for cluster in sweep.clusters:
         head = (cluster.name, _dollars(cluster.hourly_usd), _dollars(cluster.month_usd))
@@ -193,5 +198,7 @@ def sweep_text(sweep: Sweep) -> str:
     parts = [table(rows) if sweep.clusters else f"There is no cluster in {sweep.region}."]
     if sweep.strays:
         strays = [(s.id, s.name, s.description, _dollars(s.hourly_usd), s.verdict) for s in sweep.strays]
-        parts.append(f"Not gpuyard's to stop:\n{table([('ID', 'NAME', 'WHAT', 'AN HOUR', ''), *strays])}")
+        parts.append(
+            f"Not managed by gpuyard, so never stopped:\n{table([('ID', 'NAME', 'WHAT', 'AN HOUR', ''), *strays])}"
+        )
     return "\n\n".join([*parts, *(f"error: {error}" for error in sweep.errors)])

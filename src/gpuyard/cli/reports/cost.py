@@ -1,4 +1,4 @@
-"""A bill, a change of one and a comparison: as text, as JSON and as Markdown."""
+"""Formats a bill, the change between two bills, and a comparison of purchase options as text, JSON or Markdown."""
 
 from __future__ import annotations
 
@@ -35,14 +35,17 @@ def _rate(item: Item) -> str:
         return "unknown"
     usd = f"{item.price.usd:,.{4 if item.price.usd >= 0.01 else 7}f}".rstrip("0")
     cents = "0" * max(2 - len(usd.partition(".")[2]), 0)
-    return f"{'at least ' * item.price.is_lower_bound}${usd}{cents} per {item.unit}"
+    bound = "at least " if item.price.is_lower_bound else ""
+    return f"{bound}${usd}{cents} per {item.unit}"
 
 
 def date_text(as_of: str | None) -> str:
+    """Returns a price's date, without the note in parentheses that may follow it."""
     return (as_of or "").partition(" (")[0]
 
 
 def bill_rows(bill: Bill) -> list[Row]:
+    """Returns a bill's table: a header, a row for each item, and the hourly and monthly totals."""
     rows: list[Row] = [("", "Item", *(STATE_NAMES[state] for state in bill.states), "Price", "As of")]
     for item in bill.items:
         hourly = (
@@ -58,6 +61,7 @@ def bill_rows(bill: Bill) -> list[Row]:
 
 
 def totals_text(bill: Bill) -> str:
+    """Summarises in one line the hourly cost in each state."""
     parts = (
         f"{dollars(bill.hourly_usd(s), bill.is_lower_bound(s))} {'on SageMaker' if s == 'sagemaker' else s}"
         for s in bill.states
@@ -71,16 +75,21 @@ def assumption_rows(assumed: Assumptions, *, comparing: bool) -> list[Row]:
 
 
 def bill_notes(bill: Bill, hours: float | None) -> list[str]:
+    """Returns the notes below a bill: the cost of running for `hours`, and whether a total is a lower bound."""
     notes = []
     if hours:
         total = dollars(bill.hourly_usd("running") * hours, bill.is_lower_bound("running"))
         notes.append(f"{hours:,.10g} hours of running cost {total}.")
         if any(item.category == "nodes" and "released" in item.states for item in bill.items):
             notes.append("That is their share: reserved nodes are paid for as long as they are booked.")
-    return notes + [LOWER_BOUND_NOTE] * any(map(bill.is_lower_bound, bill.states))
+    if any(map(bill.is_lower_bound, bill.states)):
+        notes.append(LOWER_BOUND_NOTE)
+    return notes
 
 
 def change_rows(old: Bill, new: Bill) -> list[Row]:
+    """Returns a table of two bills' totals and their difference."""
+
     def row(label: str, before: float, after: float, bounds: tuple[bool, bool], digits: int = 2) -> Row:
         change = round(after - before, digits)
         text = f"{'+' if change > 0 else '-'}${abs(change):,.{digits}f}" if change else "none"
@@ -88,7 +97,7 @@ def change_rows(old: Bill, new: Bill) -> list[Row]:
             label,
             dollars(before, bounds[0], digits),
             dollars(after, bounds[1], digits),
-            text + " in what is known" * any(bounds),
+            f"{text} in what is known" if any(bounds) else text,
         )
 
     rows: list[Row] = [("", "Before", "After", "Change")]
@@ -104,6 +113,8 @@ def change_rows(old: Bill, new: Bill) -> list[Row]:
 
 
 def changed_items(old: Bill, new: Bill) -> list[Row]:
+    """Returns a row for each item that is in only one of two bills."""
+
     def lines(bill: Bill) -> list[Row]:
         return [(item.category, item.what, f"{dollars(item.hourly_usd)} an hour") for item in bill.items]
 
@@ -118,6 +129,7 @@ def option_cost(option: Option) -> str:
 
 
 def option_notes(option: Option) -> str:
+    """Describes an option's price range, its own note and its break-even utilisation."""
     seen = (
         f"{dollars(option.range_usd[0], digits=0)} to {dollars(option.range_usd[1], digits=0)} over the prices seen"
         if option.range_usd
@@ -140,16 +152,20 @@ def comparison_title(comparison: Comparison) -> str:
 
 
 def comparison_rows(comparison: Comparison, *, bars: bool) -> list[Row]:
-    dearest = max((option.usd or 0 for option in comparison.options), default=0)
-    rows: list[Row] = [("", "Cost", *[""] * bars, "As of", "")]
+    """Returns a table of the purchase options, cheapest first. `bars` adds a column with a bar chart."""
+    highest = max((option.usd or 0 for option in comparison.options), default=0)
+    rows: list[Row] = [("", "Cost", *([""] if bars else []), "As of", "")]
     for option in sorted(comparison.options, key=lambda each: each.usd or float("inf")):
-        bar = "█" * max(round(_BAR_WIDTH * option.usd / dearest), 1) if option.usd else ""
-        rows.append((option.name, option_cost(option), *[bar] * bars, date_text(option.as_of), option_notes(option)))
+        bar = "█" * max(round(_BAR_WIDTH * option.usd / highest), 1) if option.usd else ""
+        chart = [bar] if bars else []
+        rows.append((option.name, option_cost(option), *chart, date_text(option.as_of), option_notes(option)))
     return rows
 
 
 @dataclasses.dataclass(frozen=True)
 class CostReport:
+    """The report of `gpuyard cost`. `earlier` is the bill of the profile given with `--against`."""
+
     profile: Profile
     bill: Bill
     assumed: Assumptions
@@ -180,7 +196,7 @@ class CostReport:
         )
 
     def markdown(self) -> str:
-        parts = [f"### Cost of {_plain(self.title)}"]
+        parts = [f"### Cost of {_escape_markdown(self.title)}"]
         details = [
             _markdown_table(bill_rows(self.bill)),
             _markdown_table([("Assumption", "Value", ""), *self.assumptions]),
@@ -191,10 +207,10 @@ class CostReport:
             parts += [_markdown_table([("", "", "Item", ""), *changed]) if changed else "No item has changed."]
         else:
             parts.append(details.pop(0))
-        parts += map(_plain, bill_notes(self.bill, self.hours))
+        parts += map(_escape_markdown, bill_notes(self.bill, self.hours))
         if self.comparison:
             parts += [
-                f"**{_plain(comparison_title(self.comparison))}**",
+                f"**{_escape_markdown(comparison_title(self.comparison))}**",
                 _markdown_table(comparison_rows(self.comparison, bars=False)),
             ]
         return "\n\n".join([*parts, "<details><summary>Details</summary>", *details, "</details>"])
@@ -239,23 +255,24 @@ def _item_json(item: Item, bill: Bill) -> dict[str, Any]:
     }
 
 
-def _plain(text: str) -> str:
-    """Text that stays text in Markdown, where two dollar signs would also begin a formula."""
+def _escape_markdown(text: str) -> str:
+    """Escapes Markdown's special characters, including dollar signs, which could begin a formula."""
     return re.sub(r"([\\`*_\[\]<>|#$&~@])", r"\\\1", " ".join(text.split()))
 
 
 def _markdown_table(rows: Sequence[Row]) -> str:
-    head, *body = ("| " + " | ".join(map(_plain, row)) + " |" for row in rows)
+    head, *body = ("| " + " | ".join(map(_escape_markdown, row)) + " |" for row in rows)
     return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
 
 
 def actual_text(cluster: str, months: Sequence[ActualMonth]) -> str:
+    """Formats the monthly costs from Cost Explorer, by service."""
     parts = [
-        f"{month.month}{' (not yet final)' * month.is_estimated}: {dollars(month.usd)}\n"
+        f"{month.month}{' (not yet final)' if month.is_estimated else ''}: {dollars(month.usd)}\n"
         + table(((name, f"${usd:,.2f}") for name, usd in month.by_service.items()), "  ")
         for month in months
         if month.by_service
     ]
-    nothing = f"Cost Explorer has nothing for {cluster}. That is no proof that it cost nothing."
-    caveat = "It lags by up to a day, and counts a tag only once that is activated; `gpuyard preflight` checks this."
+    nothing = f"Cost Explorer has nothing for {cluster}. That does not prove that it cost nothing."
+    caveat = "It lags by up to a day, and counts a tag only after it is activated; `gpuyard preflight` checks this."
     return "\n\n".join([*(parts or [nothing]), caveat])

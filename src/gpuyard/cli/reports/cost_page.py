@@ -1,9 +1,10 @@
-"""A comparison as one HTML page that needs nothing else, for whoever approves the spend."""
+"""Renders a comparison of purchase options as a self-contained HTML page, for whoever approves the spend."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from html import escape
 
@@ -11,15 +12,8 @@ from gpuyard.cli.reports.cost import CostReport, Row, bill_notes, bill_rows, com
 from gpuyard.cost.compare import Comparison, Option
 from gpuyard.util.wording import dollars
 
-# Okabe and Ito's, which the colour-blind can tell apart.
-_COLOURS = {
-    "On demand": "#333333",
-    "Spot": "#009e73",
-    "Savings Plan": "#0072b2",
-    "Capacity Block": "#e69f00",
-    "SageMaker": "#cc79a7",
-    "Owned": "#d55e00",
-}
+# These are from Okabe and Ito's palette, which colour-blind readers can tell apart.
+_COLOURS = ("#333333", "#009e73", "#0072b2", "#e69f00", "#cc79a7", "#d55e00")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 400, 90, 190, 14, 48
 _LABEL_GAP = 17
 _STYLE = """
@@ -45,10 +39,10 @@ def _table(rows: Sequence[Row], kind: str = "") -> str:
     return f'<div><table class="small {kind}"><tr>{heads}</tr>{"".join(lines)}</table></div>'
 
 
-def _bars(comparison: Comparison) -> str:
-    dearest, rows = max(option.usd or 0 for option in comparison.options), []
+def _bars(comparison: Comparison, colours: Mapping[str, str]) -> str:
+    highest, rows = max(option.usd or 0 for option in comparison.options), []
     for option in sorted(comparison.options, key=lambda each: each.usd or math.inf):
-        style = f"width: {100 * (option.usd or 0) / (dearest or 1):.1f}%; background: {_COLOURS[option.name]}"
+        style = f"width: {100 * (option.usd or 0) / (highest or 1):.1f}%; background: {colours[option.name]}"
         notes = "; ".join(filter(None, [option_notes(option), option.as_of and f"prices: {option.as_of}"]))
         rows.append(
             f'<tr><td class="figure">{escape(option.name)}</td><td class="figure">{escape(option_cost(option))}</td>'
@@ -57,7 +51,8 @@ def _bars(comparison: Comparison) -> str:
     return f"<div><table>{''.join(rows)}</table></div>"
 
 
-def _chart(options: Sequence[Option]) -> str:
+def _chart(options: Sequence[Option], colours: Mapping[str, str]) -> str:
+    """Draws each option's monthly cost against utilisation as an SVG chart, with a dot where it breaks even."""
     highest = max(option.monthly_usd(1) for option in options)
     magnitude = math.pow(10, math.floor(math.log10(highest / 5)))
     step = next(magnitude * factor for factor in (1, 2, 2.5, 5, 10) if highest / (magnitude * factor) <= 6)
@@ -81,12 +76,12 @@ def _chart(options: Sequence[Option]) -> str:
         parts.append(text(x(0) - 8, y(usd) + 4, dollars(usd, digits=0), "end"))
     label_at = -math.inf
     for option in sorted(options, key=lambda each: -each.monthly_usd(1)):
-        colour, dashes = _COLOURS[option.name], ' stroke-dasharray="7 5"' * option.is_lower_bound
+        colour, dashes = colours[option.name], ' stroke-dasharray="7 5"' if option.is_lower_bound else ""
         line = f"M{x(0)} {y(option.monthly_usd(0))}L{x(1)} {y(option.monthly_usd(1))}"
         parts.append(f'<path d="{line}" stroke="{colour}" stroke-width="2.5"{dashes}/>')
         label_at = max(y(option.monthly_usd(1)) + 4, label_at + _LABEL_GAP)
         share = option.break_even_utilisation
-        label = option.name + " (at least)" * option.is_lower_bound
+        label = f"{option.name} (at least)" if option.is_lower_bound else option.name
         if share is not None and share <= 1:
             parts.append(f'<circle cx="{x(share)}" cy="{y(option.monthly_usd(share))}" r="5" fill="{colour}"/>')
             label += f" (from {share:.0%})"
@@ -96,6 +91,9 @@ def _chart(options: Sequence[Option]) -> str:
 
 
 def cost_page(report: CostReport, comparison: Comparison, today: date) -> str:
+    """Returns the complete HTML page."""
+    # Colours follow the options' order, so the page does not depend on what they are called.
+    colours = {option.name: colour for option, colour in zip(comparison.options, itertools.cycle(_COLOURS))}
     known = [option for option in comparison.options if option.usd]
     facts = [f"An estimate of {today.isoformat()}, in US dollars before tax"]
     facts += (f"{key}: {value}" for key, value in report.profile.tags.items())
@@ -103,14 +101,14 @@ def cost_page(report: CostReport, comparison: Comparison, today: date) -> str:
         f"<h1>{escape(report.title)}</h1>",
         f'<p class="aside">{escape(" · ".join(facts))}</p>',
         f"<h2>{escape(comparison_title(comparison))}</h2>",
-        _bars(comparison),
+        _bars(comparison, colours),
     ]
     if known:
         dots = "From each dot on, a commitment is cheaper than on demand. Here a Capacity Block is held all month."
         parts += [
             "<h2>Cost a month, by how much the nodes are used</h2>",
             f'<p class="aside">{dots}</p>',
-            _chart(known),
+            _chart(known, colours),
         ]
     parts += ["<h2>The whole cluster as it is planned, an hour</h2>", _table(bill_rows(report.bill), "dated")]
     parts += [f'<p class="aside">{escape(note)}</p>' for note in bill_notes(report.bill, report.hours)]

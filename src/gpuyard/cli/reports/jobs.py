@@ -1,4 +1,4 @@
-"""Reports on jobs, as a person reads them."""
+"""Formats jobs and the network check as text."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _JOBS_SHOWN = 20
 
 
 def failure_text(job: JobStatus) -> str:
+    """Formats the last output lines of the rank that failed first. The result is empty if none failed."""
     if job.failure is None:
         return ""
     who = job.failure.node if job.failure.rank is None else f"rank {job.failure.rank}, the first to fail"
@@ -31,13 +32,15 @@ def _bill_text(job: JobStatus) -> str:
     if (bill := job.bill) is None:
         return ""
     warm = f" and {duration_text(bill.warm_pool_seconds)} of warm pool" if bill.warm_pool_seconds else ""
-    usd = "price unknown" if bill.usd is None else f"{'at least ' * bill.usd_is_lower_bound}${bill.usd:,.2f}"
+    bound = "at least " if bill.usd_is_lower_bound else ""
+    usd = "price unknown" if bill.usd is None else f"{bound}${bill.usd:,.2f}"
     saved = "" if bill.spot_saved_percent is None else f"; spot saved {bill.spot_saved_percent:.0f}%"
     saved += "" if bill.spot_saved_usd is None else f" (${bill.spot_saved_usd:,.2f})"
     return f"billed {duration_text(bill.billed_seconds)}{warm} on {count(job.nodes, 'instance')}: {usd}{saved}"
 
 
 def ending_text(job: JobStatus) -> str:
+    """Describes a job that has ended: its result, its cost and where its checkpoints are."""
     verb = job.state if job.state in ("succeeded", "failed") else f"was {job.state}"
     why = "" if job.state in ("succeeded", "cancelled") else f": {job.reason.rstrip('.')}"
     lines = [
@@ -53,18 +56,20 @@ def ending_text(job: JobStatus) -> str:
 
 
 def job_commands_text(cluster: ClusterId, job_name: str) -> str:
-    """The commands that follow a job and cancel it."""
+    """Returns the commands that follow a job and cancel it."""
     where = f"{cluster.name} {job_name} --region {cluster.region}"
     return f"  gpuyard logs {where} -f\n  gpuyard cancel {where}"
 
 
 def job_line(job: JobStatus) -> str:
+    """Summarises a job's state in one line."""
     attempt = f", attempt {job.attempts}" if job.attempts > 1 else ""
     notes = "; ".join(filter(None, [job.reason, *(f"WARNING: {warning}" for warning in job.warnings)]))
     return f"{job.name}: {job.state}{attempt}{f' ({notes})' if notes else ''}"
 
 
 def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
+    """Formats the live and the most recent jobs as a table, followed by the latest job's failure."""
     if not jobs:
         return "There has been no job."
     rows: list[tuple[object, ...]] = [("JOB", "ON", "STATE", "NODES", "ATTEMPTS", "SUBMITTED", "TOOK", "")]
@@ -81,6 +86,7 @@ def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
 
 
 def network_check_text(check: NetworkCheck) -> str:
+    """Formats each group's bandwidth beside the published figure, followed by any problems."""
     figure = check.published_gb_per_second
     rows = [
         (
