@@ -68,7 +68,7 @@ class ClusterHandle:
         self.outputs = base.outputs
         self.bucket = base.outputs.get(BUCKET_OUTPUT, "")
         self._operation: Operation | None = None
-        self._last_wait_reason = ""
+        self._last_wait = ""
 
     def workload(
         self, records: Records | None = None, *, job_name: str | None = None, pools_only: bool = False
@@ -166,16 +166,16 @@ class ClusterHandle:
             return Reconciler(self.clients, self.schedulers, self.policy, self.clock, held).run()
 
     def _wait(self, reason: str) -> None:
-        if reason != self._last_wait_reason:
+        if reason != self._last_wait:
             self.say(f"Waiting: {reason}")
-        self._last_wait_reason = reason
+        self._last_wait = reason
         self.clock.sleep(_POLL_SECONDS)
 
     def reconcile_until(self, waiting_for: Callable[[Outcome], str | None]) -> Outcome:
         """Runs passes until `waiting_for` returns None. Raises if several in a row fail without progress."""
         failed_passes = 0
         while (what := waiting_for(outcome := self.reconcile())) is not None:
-            failed_passes = failed_passes + 1 if outcome.errors and what == self._last_wait_reason else 0
+            failed_passes = failed_passes + 1 if outcome.errors and what == self._last_wait else 0
             if failed_passes == _MAX_FAILED_PASSES:
                 raise OperationError(f"Nothing is lost, but the command cannot continue: {'; '.join(outcome.errors)}")
             self._wait(what)
