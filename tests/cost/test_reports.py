@@ -82,7 +82,7 @@ def test_a_run_on_reserved_nodes_is_said_to_be_a_share():
         (["--compare", "--set", "savings_plan_discount=0.3"], "Write 30 for 30%"),
         (["--actual", "--hours", "5"], "takes only --json"),
         (["--against", "nowhere.yaml"], "nowhere.yaml"),
-        (["--html", "cluster.json"], "left alone"),
+        (["--html", "cluster.json"], "is not overwritten"),
     ],
 )
 def test_bad_input_is_refused_with_the_fix(tmp_path, arguments, words):

@@ -166,7 +166,7 @@ def test_a_table_that_was_created_again_is_protected_and_its_lambda_parks(site):
     site.edit_profile(storage__lustre=None)
     site.start()
     table(site)
-    assert "created again the table" in site.gpuyard("up").text
+    assert "recreated the table" in site.gpuyard("up").text
     table(site)
     site.edit_profile(storage__lustre=None, teardown=PATIENT | {"max_uptime": "5m"})
     site.gpuyard("deploy")

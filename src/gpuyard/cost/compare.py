@@ -28,7 +28,7 @@ _MAX_SLOWDOWN = 100
 class Option:
     """The cost of the run under one purchase option."""
 
-    # The name is part of the JSON report, and the HTML report chooses colours by it.
+    # The name is part of the JSON report.
     name: str
     # The cost is None if a price or an input is missing, and the note then says which.
     usd: float | None
