@@ -10,7 +10,7 @@ MANAGED = [{"Key": "GuardDutyManaged", "Value": "true"}]
 
 
 class InstantClock(Clock):
-    """Time passes only by sleeping."""
+    """A clock that advances only when `sleep` is called."""
 
     def __init__(self):
         object.__setattr__(self, "slept", [])

@@ -1,4 +1,4 @@
-"""Teardown's calls against a deployed cluster, each judged by the deployed role."""
+"""The teardown Lambda's calls against a deployed cluster, each checked against the deployed role's permissions."""
 
 import datetime
 import json
@@ -27,7 +27,7 @@ from tests.support.templates import as_list, sample, variant
 
 @pytest.fixture(scope="module")
 def clusters(shared_sandbox):
-    """The second's name begins with the first's, as a careless wildcard would need."""
+    """Deploys two clusters. The second's name begins with the first's, to expose a wildcard that is too wide."""
     names = [name := unique_name(), f"{name}-compute"]
     for name in names:
         deploy_assembly(aws_in(shared_sandbox), variant(name=name, storage__lustre=LUSTRE))
@@ -94,11 +94,12 @@ def every_call(sandbox, cluster):
     clients.instances.topology([group.instances[0].id]), clients.groups.replace_node(group.instances[0].id)
     for kind in ("compute", "lustre"):
         clients.stacks.failure_reason(stack := clients.stacks.find(kind)), clients.stacks.request_deletion(stack)
-    for link in clients.file_systems.associations(lustre.file_system_id):
-        clients.file_systems.set_exports(link, [])
-    assert [(link.imports, link.exports) for link in clients.file_systems.associations(lustre.file_system_id)] == [
-        (["NEW", "CHANGED", "DELETED"], [])
-    ] * 2
+    for association in clients.file_systems.associations(lustre.file_system_id):
+        clients.file_systems.set_exports(association, [])
+    assert [
+        (association.imports, association.exports)
+        for association in clients.file_systems.associations(lustre.file_system_id)
+    ] == [(["NEW", "CHANGED", "DELETED"], [])] * 2
     task = clients.file_systems.start_export(lustre.file_system_id, ["checkpoints"], cluster)
     eventually(lambda: clients.file_systems.export_task(task).lifecycle == "SUCCEEDED")
     (
@@ -136,7 +137,7 @@ def test_the_role_allows_every_call_on_its_own_cluster_and_no_change_or_stored_d
         folder: [verb for verb in verbs if judge.allows(f"s3:{verb}", bucket | {"Key": f"{clusters[0]}/{folder}/x"})]
         for folder in ("checkpoints", "work", "code")
     }
-    # FSx may ask of whoever changes a link what it asks of whoever creates one.
+    # FSx may require the same permissions to update a data repository association as to create one.
     assert allowed == {"checkpoints": ["PutObject", "GetObject"], "work": ["PutObject", "GetObject"], "code": []}
     lent = variant(name=clusters[0], storage__lustre=LUSTRE)["lustre"].statements("GuardLinkUpdates")
     harmless = ("s3:Get", "s3:List", "s3:PutObject", "iam:")
@@ -284,7 +285,7 @@ def test_cloudwatch_is_not_asked_about_less_than_a_minute(aws):
     assert ClusterClients.of(aws, "demo").file_systems.export_queue_age("fs-1", since=600.2, now=600.7) is None
 
 
-def test_links_and_groups_are_read_across_pages(aws):
+def test_associations_and_groups_are_read_across_pages(aws):
     def link(folder):
         return [{"AssociationId": folder, "FileSystemPath": f"/{folder}", "Lifecycle": "AVAILABLE"}]
 
@@ -295,8 +296,8 @@ def test_links_and_groups_are_read_across_pages(aws):
     answer_with(
         aws.fsx,
         "DescribeDataRepositoryAssociations",
-        {"Associations": link("a"), "NextToken": "t"},
-        {"Associations": link("b")},
+        {"Associations": association("a"), "NextToken": "t"},
+        {"Associations": association("b")},
     )
     answer_with(
         aws.autoscaling,
@@ -308,7 +309,7 @@ def test_links_and_groups_are_read_across_pages(aws):
     assert [each.name for each in ClusterClients.of(aws, "demo").groups.find_all()] == ["demo"]
 
 
-def test_the_function_does_not_delete_a_stack_that_has_no_role_of_its_own(aws):
+def test_the_teardown_lambda_does_not_delete_a_stack_that_has_no_role_of_its_own(aws):
     with pytest.raises(OperationError, match="no service role"):
         Stacks(aws, "demo").request_deletion_by_service_role(Stack("id", "demo-compute", "CREATE_COMPLETE", {}, False))
 

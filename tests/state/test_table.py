@@ -69,7 +69,7 @@ def test_what_a_later_release_has_added_survives_a_rewrite(table):
     records.save(dataclasses.replace(records.get(PoolState, "main"), reason="held"))
     body = json.loads(table.read("control").items["pool/main"]["body"]["S"])
     assert (body["stop"], body["queue"], body["reason"]) == (stop, {"depth": 3}, "held")
-    records.save(records.get(PoolState, "main").parked(2000, "hand", "parked by hand"))
+    records.save(records.get(PoolState, "main").parked(2000, "hand", "parked manually"))
     assert json.loads(table.read("control").items["pool/main"]["body"]["S"])["queue"] == {"depth": 3}
 
 

@@ -1,4 +1,4 @@
-"""The real commands on a simulated cluster, beside the Lambda and beside each other."""
+"""The real commands on a simulated cluster, running at the same time as the teardown Lambda and each other."""
 
 import itertools
 
@@ -31,7 +31,7 @@ def released():
 
 
 def go_on(world, minutes):
-    """Until every command has ended."""
+    """Runs the world until every command has ended."""
     for _ in range(minutes):
         for person in list(world.people):
             person.go_on()
@@ -227,7 +227,9 @@ def test_a_failed_import_starts_nothing_and_up_imports_again():
 
 
 @pytest.mark.parametrize(("lifecycle", "nodes"), [("AVAILABLE", 2), ("CREATING", 0), ("MISCONFIGURED", 0)])
-def test_without_an_import_task_only_a_sound_link_lets_the_pool_start_and_only_after_a_long_wait(lifecycle, nodes):
+def test_without_an_import_task_only_a_healthy_association_lets_the_pool_start_and_only_after_a_long_wait(
+    lifecycle, nodes
+):
     world, pool = first_deploy(lifecycle=lifecycle)
     world.file_system.imports.clear()
     world.minutes(40)
@@ -236,7 +238,7 @@ def test_without_an_import_task_only_a_sound_link_lets_the_pool_start_and_only_a
     assert pool.desired == nodes
 
 
-def test_up_names_a_broken_link_that_never_imported_and_imports_once_it_is_mended():
+def test_up_names_a_broken_association_that_never_imported_and_imports_once_it_is_fixed():
     world, pool = first_deploy(lifecycle="MISCONFIGURED")
     world.file_system.imports.clear()
     refusal = command(world, UP, minutes=50)
@@ -291,7 +293,7 @@ def test_a_release_waits_for_a_running_import():
     assert world.stacks == {}
 
 
-def test_a_client_that_is_not_a_node_keeps_lustre_and_its_files_need_the_whole_proof():
+def test_a_client_that_is_not_a_node_keeps_lustre_and_its_files_need_the_complete_proof():
     world = World(Policy("demo", idle_after=1800, start_timeout=1800, checkpoint_grace=60))
     world.add_pool(start=False)
     file_system = world.add_lustre(foreign_client=True)
@@ -301,7 +303,7 @@ def test_a_client_that_is_not_a_node_keeps_lustre_and_its_files_need_the_whole_p
 
 
 def overtaken(start, first, second, at_call):
-    """The first command falls asleep after that many of its calls, and the second is given. None if it made fewer."""
+    """Suspends the first command after that many calls, and runs the second. Returns None if it made fewer calls."""
     world, calls = start(), itertools.count(1)
     people = [Person(world, first)]
 

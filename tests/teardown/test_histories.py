@@ -1,4 +1,4 @@
-"""The properties are in the simulation's judge.py (nothing wrong is done) and histories.py (nothing is overdue)."""
+"""Property tests over random histories. The simulation's judge.py checks safety, and histories.py timeliness."""
 
 import dataclasses
 import itertools
@@ -79,7 +79,7 @@ def without_teardown(readiness, stacks):
         (decide, "RULES", (decide.held, decide.limit_reached, *decide.RULES[2:])),
         (decide, "_park_unless_prepaid", lambda it, reason, rule, cause: decide.Decision("park", reason, rule, cause)),
         (proof, "never_written", lambda lustre, reports: True),
-        (proof, "unavailable_association", lambda links: None),
+        (proof, "unavailable_association", lambda associations: None),
         (release, "watch_export_queue", without_queue_check),
         (SimulatedCloud, "export_failures", lambda self, file_system_id, since, cursor: ([], None)),
         (proof, "task_problem", lambda task: None),
@@ -89,7 +89,7 @@ def without_teardown(readiness, stacks):
         (imports.ImportStatus, "obstacle", None),
         (Readiness, "_lustre_step", lambda self, commands, teardown: None),
         (metrics, "doubt_of_idleness", lambda loads, periods: None),
-        (notify.Ledger, "is_due", lambda self, alert: alert.key not in self._keys),
+        (notify.AlertHistory, "is_due", lambda self, alert: alert.key not in self._keys),
     ],
     ids=[
         *("order", "prepaid", "writers", "links", "queue", "event log", "task", "other clients", "lease"),
@@ -103,13 +103,13 @@ def test_breaking_a_safeguard_is_noticed(owner, name, broken, monkeypatch):
 
 @pytest.mark.full
 def test_a_pass_that_ignores_a_commands_operation_is_noticed(monkeypatch):
-    """Few histories show it, since a stack in progress keeps a release away too. test_commands.py aims at it."""
+    """Few histories show this fault, as a stack in progress also prevents a release. test_commands.py targets it."""
     monkeypatch.setattr(reconciler, "current_operation", lambda records, now: None)
     assert_some_history_fails(ALL_HISTORIES)
 
 
 def weekend(**file_system):
-    """A pool that has worked and is now left alone."""
+    """Builds a scenario in which a pool has worked and is then left alone."""
     world = World(Policy("demo", idle_after=300, start_timeout=600, checkpoint_grace=60, release_after=300))
     pool = world.add_pool(working=True)
     world.add_lustre(**file_system)
@@ -119,7 +119,7 @@ def weekend(**file_system):
 
 
 def at_every_call(hook, disturb, **file_system):
-    """One weekend for each AWS call that it has, disturbed at that call."""
+    """Repeats the weekend once for each of its AWS calls, with a disturbance at that call."""
     for call in itertools.count(1):
         world = weekend(**file_system)
         chosen = world.calls + call

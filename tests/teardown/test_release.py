@@ -48,7 +48,7 @@ def test_a_queue_seen_empty_just_after_parking_still_counts_when_the_metric_has_
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"lifecycle": "MISCONFIGURED"}, "link of /fsx/checkpoints to S3 is misconfigured"),
+        ({"lifecycle": "MISCONFIGURED"}, "data repository association of /fsx/checkpoints is misconfigured"),
         ({"has_metric": False}, "has not reported its export queue"),
         ({"stalled": True}, "after 12h, the oldest change"),
         ({"exports_fail": True}, "logged export failures"),
@@ -75,14 +75,14 @@ def test_a_blocked_release_is_tried_again_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("way", "mended", "gone"), [("waive", False, True), ("export_again", True, True), ("export_again", False, False)]
+    ("way", "fixed", "gone"), [("waive", False, True), ("export_again", True, True), ("export_again", False, False)]
 )
-def test_the_ways_past_a_logged_failure(way, mended, gone):
+def test_the_flags_that_override_a_logged_export_failure(way, fixed, gone):
     world = parked_after_work(release_after=None, exports_fail=True)
     world.ask("release")
     world.minutes(15)
     assert world.record(Release).phase == "blocked"
-    world.file_system.exports_fail = not mended
+    world.file_system.exports_fail = not fixed
     world.ask("release", **{way: True})
     world.minutes(15)
     assert (world.file_system is None) == gone
@@ -102,7 +102,7 @@ def test_a_failed_deletion_is_retried_and_reported_and_never_counted_as_gone():
 
 
 @pytest.mark.parametrize("record", [None, DAMAGED, LustreState("cluster", "fs-another", "sg-1", 0)])
-def test_a_file_system_without_a_sound_record_is_kept(record):
+def test_a_file_system_without_a_valid_record_is_kept(record):
     world = parked_after_work(release_after=None)
     world.stored["lustre/cluster"] = record
     world.ask("release")
@@ -143,17 +143,17 @@ def test_export_that_was_left_off_is_switched_on_again_even_if_the_release_is_fo
     assert "was off, and is switched on again" in world.published[-1][1]
 
 
-def test_a_link_that_breaks_under_running_nodes_is_reported_once():
+def test_an_association_that_breaks_under_running_nodes_is_reported_once():
     world = World(Policy("demo", 300, 600, 60))
     world.add_pool(working=True)
     world.add_lustre(lifecycle="MISCONFIGURED")
     world.minutes(30)
     assert [text.splitlines()[0] for _, text in world.published] == [
-        "Checkpoints may not be reaching S3: the link of /fsx/checkpoints to S3 is misconfigured."
+        "Checkpoints may not be reaching S3: the data repository association of /fsx/checkpoints is misconfigured."
     ]
 
 
-def test_a_link_that_never_finishes_updating_does_not_hold_up_the_cluster_for_ever():
+def test_an_association_that_never_finishes_updating_does_not_hold_up_the_cluster_for_ever():
     world = parked_after_work(release_after=None)
     world.ask("release")
     while any(world.file_system.exports.values()):

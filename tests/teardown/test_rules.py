@@ -1,4 +1,4 @@
-"""Each rule and alert in a small story. The simulation also checks every change against the truth."""
+"""One short scenario for each rule and alert. The simulation also checks every change against its true state."""
 
 import dataclasses
 
@@ -209,7 +209,7 @@ def test_a_block_wakes_its_pool_and_is_left_before_ec2_reclaims_it():
     assert any("its Capacity Block ends" in text for text in told(world))
 
 
-def test_a_pool_parked_by_hand_is_not_woken_by_its_block():
+def test_a_pool_parked_manually_is_not_woken_by_its_block():
     world = cluster()
     pool = world.add_pool(purchase="capacity-block", block=Reservation("", MONDAY + 600, MONDAY + 86400))
     world.ask("park", ["main"])
@@ -231,7 +231,7 @@ def test_a_dry_run_says_what_it_would_do_and_still_obeys_a_person():
     assert (pool.desired, set(world.stacks)) == (0, {"compute"})
 
 
-def test_a_group_resized_by_hand_is_followed_and_not_fought():
+def test_a_group_resized_manually_keeps_its_new_size():
     world = cluster()
     pool = world.add_pool()
     world.minutes(5)
@@ -253,7 +253,7 @@ def test_one_damaged_record_stops_no_other_pool_and_no_deletion_follows(record):
     world.stored[record] = DAMAGED
     outcome = world.minutes(60)
     assert ([name for _, name, _ in world.parks], set(world.stacks)) == (["main"], {"compute"})
-    assert bool(outcome.errors) == any("cannot judge" in text for text in told(world)) == (record != "alerts/cluster")
+    assert bool(outcome.errors) == any("cannot evaluate" in text for text in told(world)) == (record != "alerts/cluster")
 
 
 def test_the_cap_still_parks_a_pool_whose_record_cannot_be_read_and_leaves_that_record_alone():
@@ -264,7 +264,7 @@ def test_the_cap_still_parks_a_pool_whose_record_cannot_be_read_and_leaves_that_
     assert (parked_at(world), world.stored["pool/main"]) == ([41], DAMAGED)
 
 
-def test_a_group_deleted_by_hand_is_reported_once_and_its_cluster_is_still_released():
+def test_a_group_deleted_manually_is_reported_once_and_its_cluster_is_still_released():
     world = cluster(release_after=300)
     pool = world.add_pool()
     world.add_lustre()
@@ -311,7 +311,7 @@ def test_nodes_that_a_person_adds_get_the_time_for_their_setup():
     assert parked_at(world) == [5 + 2 + 44 + 30]
 
 
-def test_after_a_long_blind_spell_there_is_still_a_warning():
+def test_after_a_long_gap_in_telemetry_there_is_still_a_warning():
     world = cluster()
     pool = world.add_pool()
     world.minutes(15)
@@ -331,7 +331,7 @@ def test_a_node_that_outlasts_its_parking_is_reported_and_ends_a_release():
     world = Standby(cluster().policy)
     world.add_pool()
     world.minutes(60)
-    assert "is still there" in told(world)[-1]
+    assert "still exists, in state" in told(world)[-1]
     world.ask("release")
     world.minutes(60)
     assert "still has nodes" in told(world)[-1]

@@ -1,4 +1,4 @@
-"""A pool with a node that cannot be read: when it is stopped, what keeps it, and that nobody is left unaware."""
+"""A pool with an unreadable node: when it is stopped, what keeps it up, and which alerts are sent."""
 
 import datetime
 import itertools
@@ -17,8 +17,8 @@ from tests.support.simulation import DAMAGED, MONDAY, World
 HOUR = 3600
 
 
-def blind(fault="silent", purchase="on-demand", **limits):
-    """A pool whose first node cannot be read from the sixth minute on."""
+def with_unreadable_node(fault="silent", purchase="on-demand", **limits):
+    """Returns a world and its pool, whose first node cannot be read from the sixth minute on."""
     world = World(Policy("demo", **{"idle_after": 1800, "start_timeout": 1800, "checkpoint_grace": 600, **limits}))
     pool = world.add_pool(nodes=3, purchase=purchase)
     world.minutes(5)
@@ -38,7 +38,7 @@ def told(world, words):
 
 @pytest.mark.parametrize("fault", ["silent", "sensor_down"])
 def test_it_is_warned_and_then_stopped_with_grace_once_ec2_shows_it_idle(fault):
-    world, _ = blind(fault)
+    world, _ = with_unreadable_node(fault)
     world.minutes(200)
     # EC2 has published two hours of a node's metrics 130 minutes after its start.
     assert told(world, "will be parked") == [130]
@@ -84,7 +84,7 @@ def refuse_metrics(name):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_in_any_doubt_it_is_kept_and_the_alert_is_repeated(reason, settings):
-    world, pool = blind(**settings)
+    world, pool = with_unreadable_node(**settings)
     keep_by(reason, world, pool)
     hours(world, 22)
     times = told(world, "is kept, and may be idle")
@@ -92,7 +92,7 @@ def test_in_any_doubt_it_is_kept_and_the_alert_is_repeated(reason, settings):
 
 
 def test_work_on_another_node_keeps_it():
-    world, pool = blind()
+    world, pool = with_unreadable_node()
     pool.nodes.reverse()
     pool.working = True
     hours(world, 8)
@@ -100,7 +100,7 @@ def test_work_on_another_node_keeps_it():
 
 
 def test_a_hold_calls_the_stop_off():
-    world, pool = blind()
+    world, pool = with_unreadable_node()
     while not world.record(PoolState, "main").stop:
         world.minutes(1)
     world.ask("hold", ["main"], HOUR)
@@ -112,7 +112,7 @@ def test_a_hold_calls_the_stop_off():
 
 @pytest.mark.parametrize("settings", [{"idle_after": None}, {"dry_run": True}, {"purchase": "reservation"}])
 def test_an_idle_pool_that_is_kept_on_purpose_is_mentioned_every_day(settings):
-    world, pool = blind(**settings)
+    world, pool = with_unreadable_node(**settings)
     pool.nodes[0].silent = False
     hours(world, 3 * 24 + 2)
     assert len([at for at in told(world, "The pool main") if at > 120]) == 3
@@ -123,7 +123,7 @@ def test_a_pass_that_cannot_even_begin_says_so_every_six_hours():
         if name == "control":
             raise OperationError("the table has been deleted")
 
-    world, _ = blind()
+    world, _ = with_unreadable_node()
     world.before_call = refuse
     world.minutes(13 * 60)
     assert told(world, "Teardown is failing: the table has been deleted") == [360, 720]

@@ -1,1 +1,1 @@
-"""Clients of AWS's services, which turn their answers into plain data."""
+"""Clients for AWS services, which turn API responses into plain data."""

@@ -31,7 +31,7 @@ class AlertTopic:
         self.aws.sns.publish(TopicArn=self.arn, Subject=line if len(line) < 100 else f"{line[:96]}...", Message=text)
 
     def subscriptions(self) -> dict[str, bool]:
-        """Whether each subscriber has confirmed. Only advice, so a denial gives none."""
+        """Returns whether each subscriber has confirmed. This is only advice, so it is empty if access is denied."""
         try:
             pages = self.aws.sns.get_paginator("list_subscriptions_by_topic").paginate(TopicArn=self.arn)
             return {

@@ -1,4 +1,4 @@
-"""Questions about S3 buckets."""
+"""Looks up S3 buckets."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from gpuyard.aws.errors import is_denial
 from gpuyard.util.names import CLUSTER_TAG, Names
 
 # CloudFormation starts a bucket's name with the stack's, and cuts that short where both would be too long.
-_SURE_PREFIX_LENGTH = 16
+_UNTRUNCATED_PREFIX_LENGTH = 16
 
 
 def bucket_region(aws: Aws, name: str) -> str | None:
-    """None if that cannot be found out, which whoever reads the bucket will then report."""
+    """Returns the bucket's region, or None on an error, which whatever reads the bucket will report later."""
     try:
         return aws.s3.head_bucket(Bucket=name).get("BucketRegion")
     except ClientError:
@@ -21,8 +21,11 @@ def bucket_region(aws: Aws, name: str) -> str | None:
 
 
 def kept_buckets(aws: Aws, cluster: str, *, as_advice: bool = True) -> list[str]:
-    """The buckets that earlier clusters of this name left, newest first. As advice, a denial gives none."""
-    prefix = Names(cluster).stack("base")[:_SURE_PREFIX_LENGTH]
+    """Returns the buckets that earlier clusters of this name have left, newest first.
+
+    With `as_advice`, a missing permission hides buckets instead of raising an error.
+    """
+    prefix = Names(cluster).stack("base")[:_UNTRUNCATED_PREFIX_LENGTH]
     try:
         pages = aws.s3.get_paginator("list_buckets").paginate(Prefix=prefix, BucketRegion=aws.region)
         buckets = sorted(pages.search("Buckets[]"), key=lambda bucket: bucket["CreationDate"], reverse=True)

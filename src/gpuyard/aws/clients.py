@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mypy_boto3_ssm import SSMClient
     from mypy_boto3_sts import STSClient
 
-# botocore's defaults can spend five minutes on one unanswered call, which neither a Lambda nor a person has.
+# botocore's defaults can spend five minutes on one unanswered call, which is too long for a Lambda or a user.
 _CONFIG = Config(connect_timeout=3, read_timeout=15, retries={"mode": "standard"})
 
 
@@ -36,6 +36,8 @@ def error_message(error: ClientError) -> str:
 
 
 class Aws:
+    """The boto3 clients of one session and region. Each is created on first use."""
+
     def __init__(self, region: str | None = None, session: boto3.Session | None = None) -> None:
         self.session = session or boto3.Session(region_name=region)
         self._clients: dict[tuple[str, str], Any] = {}

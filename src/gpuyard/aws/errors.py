@@ -1,4 +1,4 @@
-"""One clear sentence for an error from AWS or its SDK."""
+"""Classifies errors from AWS and its SDK, and explains each in one sentence."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _REJECTED = (
 
 
 def is_denial(error: ClientError) -> bool:
+    """Whether the caller lacks a permission."""
     return error_code(error) in (
         "AccessDenied",
         "AccessDeniedException",
@@ -28,7 +29,10 @@ def is_denial(error: ClientError) -> bool:
 
 
 def is_from_aws(error: Exception) -> bool:
-    """For exported credentials that are past their AWS_CREDENTIAL_EXPIRATION, botocore raises a plain RuntimeError."""
+    """Whether the error comes from AWS or its SDK.
+
+    That includes the plain RuntimeError that botocore raises for credentials past their AWS_CREDENTIAL_EXPIRATION.
+    """
     return isinstance(error, BotoCoreError | ClientError) or _has_expired_by_date(error)
 
 
@@ -37,6 +41,7 @@ def _has_expired_by_date(error: Exception) -> bool:
 
 
 def describe_problem(error: Exception) -> str:
+    """Returns the message to show the user for this error, with the fix where one is known."""
     if _has_expired_by_date(error):
         return f"Your AWS credentials have expired. {_SIGN_IN}"
     if isinstance(error, ClientError):

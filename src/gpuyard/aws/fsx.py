@@ -22,18 +22,20 @@ _FAILURES_SHOWN = 3
 
 
 class MissingEventLogError(OperationError):
-    """Someone has deleted the log group in which FSx names the files that it could not export."""
+    """The log group in which FSx lists the files that it could not export has been deleted."""
 
 
 @dataclass(frozen=True)
 class Association:
+    """A data repository association between a Lustre folder and S3, with its automatic import and export events."""
+
     id: str
     folder: str
     lifecycle: str
     imports: list[str]
     exports: list[str]
     s3_path: str = ""
-    # In seconds.
+    # The seconds since the association was created.
     age: float = 0
 
 
@@ -44,7 +46,7 @@ class Task:
     id: str
     is_import: bool
     lifecycle: str
-    # In seconds.
+    # The seconds since the task was created.
     age: float
     failed_files: int | None = None
     message: str = ""
@@ -56,14 +58,16 @@ class Task:
 
 @dataclass(frozen=True)
 class ExportTask:
+    """The status of an export task."""
+
     lifecycle: str
-    # None until FSx says.
+    # The count is None until FSx reports it.
     failed_files: int | None
     message: str = ""
 
 
 def _fsx_pages(describe: Callable[..., Any], file_system_id: str) -> Iterator[Any]:
-    """botocore has no paginator for FSx's links and tasks. A file system that is gone has neither."""
+    """Pages through associations or tasks, for which botocore has no paginator. A deleted file system has none."""
     request: dict[str, Any] = {"Filters": [{"Name": "file-system-id", "Values": [file_system_id]}]}
     try:
         yield (page := describe(**request))
@@ -86,7 +90,7 @@ class FileSystems:
     cluster: str
 
     def writers(self, client_group_id: str) -> list[str]:
-        """The cluster's instances, and whatever else is in the security group that may mount Lustre."""
+        """Returns the ids of the cluster's instances and of the network interfaces in Lustre's client group."""
         ec2 = self.aws.ec2
         instances = ec2.get_paginator("describe_instances").paginate(
             Filters=[
@@ -106,16 +110,16 @@ class FileSystems:
         pages = _fsx_pages(self.aws.fsx.describe_data_repository_associations, file_system_id)
         return [
             Association(
-                link["AssociationId"],
-                link["FileSystemPath"].strip("/"),
-                link["Lifecycle"],
-                list(link.get("S3", {}).get("AutoImportPolicy", {}).get("Events", [])),
-                list(link.get("S3", {}).get("AutoExportPolicy", {}).get("Events", [])),
-                link.get("DataRepositoryPath", ""),
-                _age(link),
+                association["AssociationId"],
+                association["FileSystemPath"].strip("/"),
+                association["Lifecycle"],
+                list(association.get("S3", {}).get("AutoImportPolicy", {}).get("Events", [])),
+                list(association.get("S3", {}).get("AutoExportPolicy", {}).get("Events", [])),
+                association.get("DataRepositoryPath", ""),
+                _age(association),
             )
             for page in pages
-            for link in page["Associations"]
+            for association in page["Associations"]
         ]
 
     def exists(self, file_system_id: str) -> bool:
@@ -142,22 +146,24 @@ class FileSystems:
             for task in page["DataRepositoryTasks"]
         ]
 
-    def start_import(self, file_system_id: str, links: Sequence[Association]) -> str:
+    def start_import(self, file_system_id: str, associations: Sequence[Association]) -> str:
+        """Starts a task that imports these associations' file lists from S3, and returns its id."""
         return self.aws.fsx.create_data_repository_task(
             Type="IMPORT_METADATA_FROM_REPOSITORY",
             FileSystemId=file_system_id,
-            Paths=[link.s3_path for link in links],
+            Paths=[association.s3_path for association in associations],
             Report={"Enabled": False},
         )["DataRepositoryTask"]["TaskId"]
 
-    def set_exports(self, link: Association, events: list[str]) -> None:
-        policies: Any = {"AutoImportPolicy": {"Events": link.imports}, "AutoExportPolicy": {"Events": events}}
-        self.aws.fsx.update_data_repository_association(AssociationId=link.id, S3=policies)
+    def set_exports(self, association: Association, events: list[str]) -> None:
+        """Sets the events that an association exports automatically. An empty list switches automatic export off."""
+        policies: Any = {"AutoImportPolicy": {"Events": association.imports}, "AutoExportPolicy": {"Events": events}}
+        self.aws.fsx.update_data_repository_association(AssociationId=association.id, S3=policies)
 
     def export_queue_age(self, file_system_id: str, since: float, now: float) -> float | None:
-        """The latest reading that was taken wholly after `since`, in seconds. None if there is none."""
+        """Returns the oldest unexported change's age in seconds, or None without a data point after `since`."""
         if now - since < MINUTE:
-            # No whole period fits, and CloudWatch refuses a window that is empty once it is rounded.
+            # No complete period fits, and CloudWatch refuses a window that is empty once it is rounded.
             return None
         dimensions = {"FileSystemId": file_system_id, "Publisher": "AutoExport"}
         points = self.aws.cloudwatch.get_metric_statistics(
@@ -176,9 +182,9 @@ class FileSystems:
     def export_failures(
         self, file_system_id: str, since: float, cursor: str | None = None
     ) -> tuple[list[str], str | None]:
-        """The first failures, and where to go on if the log is too long for one pass.
+        """Returns the first export failures in the event log, and a cursor if the log is too long for one pass.
 
-        Read unfiltered, since a pattern that is slightly wrong would find nothing and pass for proof.
+        The log is read unfiltered, because a slightly wrong filter would find nothing, which would count as proof.
         """
         log_group = Names(self.cluster).lustre_logs
         request: dict[str, Any] = {
@@ -195,7 +201,7 @@ class FileSystems:
                     raise
                 raise MissingEventLogError(
                     f"the log group {log_group} has been deleted, so export failures may have gone "
-                    "unseen. `--export-again` creates it anew, and relies on the export task alone"
+                    "unseen. `--export-again` recreates it, and relies on the export task alone"
                 ) from None
             failures = []
             for event in page["events"]:
@@ -209,7 +215,7 @@ class FileSystems:
         return [], cursor
 
     def start_export(self, file_system_id: str, folders: list[str], token: str) -> str:
-        """The same token gives the same task, so this is safe to repeat."""
+        """Starts an export task and returns its id. The same token gives the same task, so this is safe to repeat."""
         return self.aws.fsx.create_data_repository_task(
             Type="EXPORT_TO_REPOSITORY",
             FileSystemId=file_system_id,

@@ -1,4 +1,4 @@
-"""Which lines of FSx's data repository event log mean that a file may not be in S3. Pure.
+"""Recognises the lines of FSx's data repository event log which mean that a file may not be in S3.
 
 The codes and messages are those of "Data repository event logs" in the FSx for Lustre guide.
 """
@@ -13,7 +13,7 @@ _HARMLESS = (
     # A file that was being written. The export task runs when nothing can write, and fails unless it gets the file.
     r"S3ExportResourceBusy",
     r"Failed to export file because (?:it is being used by another process|(?:the )?file is in use)",
-    # A file outside every link, which is what /fsx/scratch is for.
+    # A file outside every data repository association, which is what /fsx/scratch is for.
     r"S3ExportLocalObjectNotMatchDra|Export skipped: local file does not belong to a data repository",
     # The report of someone's own task.
     r"S3CompletionReport\w+|Failed to upload data repository task completion report",
@@ -27,5 +27,5 @@ _EXPORT_OUTSIDE_A_PATH = re.compile(r"(?<![\w/.-])export(?:s|ed|ing)?(?![\w/-])"
 def is_export_failure(line: str) -> bool:
     if known := _KNOWN.search(line):
         return known["harmless"] is None
-    # A message that FSx has added since counts if it speaks of exporting, because that keeps the data.
+    # An unknown message counts as a failure if it mentions exporting, because that errs towards keeping the data.
     return _EXPORT_OUTSIDE_A_PATH.search(line) is not None

@@ -11,7 +11,7 @@ from gpuyard.aws.clients import Aws, error_code
 from gpuyard.util.names import CLUSTER_TAG, POOL_TAG
 
 LAUNCHES_SUSPENDED = "Auto Scaling has suspended its launches, as it does after a day of failures"
-# Without these a group neither reaches its size nor replaces a lost node.
+# Without these processes a group neither reaches its size nor replaces a lost node.
 _PROCESSES_OF_A_RUNNING_POOL = ("Launch", "Terminate", "HealthCheck", "ReplaceUnhealthy")
 _KEY_ADVICE = "This is usually a default EBS key that Auto Scaling may not use; `gpuyard preflight` checks its policy"
 _PROTECTION_BATCH = 50
@@ -19,6 +19,8 @@ _PROTECTION_BATCH = 50
 
 @dataclass(frozen=True)
 class Instance:
+    """An instance in an Auto Scaling group. `protected` is its scale-in protection."""
+
     id: str
     lifecycle: str
     protected: bool = False
@@ -30,18 +32,20 @@ class Instance:
 
 @dataclass(frozen=True)
 class Group:
+    """A pool's Auto Scaling group, as it was read."""
+
     name: str
     pool: str
     desired: int
     instances: list[Instance]
-    # Auto Scaling refuses a size outside these. gpuyard leaves them wide, but a person may not.
+    # Auto Scaling refuses a size outside these limits. gpuyard leaves them wide, but a user may narrow them.
     minimum: int = 0
     maximum: int | None = None
     suspended: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> int:
-        """How many instances bill."""
+        """The number of instances that are billing."""
         return sum(not each.leaving for each in self.instances)
 
 
@@ -53,6 +57,7 @@ class Groups:
     cluster: str
 
     def find_all(self) -> list[Group]:
+        """Returns the groups that have this cluster's tag and a pool's tag."""
         pages = self.aws.autoscaling.get_paginator("describe_auto_scaling_groups").paginate(
             Filters=[{"Name": f"tag:{CLUSTER_TAG}", "Values": [self.cluster]}]
         )
@@ -78,13 +83,13 @@ class Groups:
         return groups
 
     def exists(self, name: str) -> bool:
-        """By its name, which also finds a group whose tags were removed."""
+        """Whether a group of this name exists. Unlike `find_all`, this also finds a group whose tags were removed."""
         return bool(
             self.aws.autoscaling.describe_auto_scaling_groups(AutoScalingGroupNames=[name])["AutoScalingGroups"]
         )
 
     def launch_failure(self, group: Group) -> str | None:
-        """Why the group gets no nodes: its launches are suspended, or one of the latest did not succeed."""
+        """Returns why the group cannot launch nodes, if its launches are suspended or a recent one has failed."""
         if "Launch" in group.suspended:
             return f"{LAUNCHES_SUSPENDED}; `gpuyard up` resumes them"
         latest = self.aws.autoscaling.describe_scaling_activities(AutoScalingGroupName=group.name, MaxRecords=10)
@@ -102,7 +107,7 @@ class Groups:
         instances itself, and the teardown Lambda cannot.
         """
         maximum = max(nodes, group.minimum) if group.maximum is None else group.maximum
-        # As near as the limits allow, so that a refused update below still leaves the fewest nodes billing.
+        # Get as close as the limits allow, so that the fewest nodes keep billing if the update below is refused.
         allowed = min(max(nodes, group.minimum), maximum)
         needs_update = allowed != nodes
         try:
@@ -122,7 +127,7 @@ class Groups:
             self.aws.autoscaling.resume_processes(AutoScalingGroupName=group.name, ScalingProcesses=suspended)
 
     def unprotect(self, group: Group) -> None:
-        """A protected node would outlast a size of zero."""
+        """Removes scale-in protection from the group's nodes, which would otherwise keep running at a size of zero."""
         protected = [each.id for each in group.instances if each.protected and each.lifecycle == "InService"]
         for start in range(0, len(protected), _PROTECTION_BATCH):
             self.aws.autoscaling.set_instance_protection(
@@ -132,6 +137,7 @@ class Groups:
             )
 
     def replace_node(self, node: str) -> None:
+        """Terminates an instance, so that Auto Scaling launches another."""
         self.aws.autoscaling.terminate_instance_in_auto_scaling_group(
             InstanceId=node, ShouldDecrementDesiredCapacity=False
         )

@@ -65,7 +65,7 @@ def remove_guardduty_resources(aws: Aws, base: Stack, clock: Clock, say: Callabl
 
 
 def _own_vpc(aws: Aws, base: Stack) -> str | None:
-    """Read from the stack's resources, because its output also names a VPC of the user's."""
+    """Returns the VPC that the stack created. The stack's output would not do, as it may name the user's own VPC."""
     pages = aws.cloudformation.get_paginator("list_stack_resources").paginate(StackName=base.id)
     for resource in pages.search("StackResourceSummaries[]"):
         if resource["ResourceType"] == "AWS::EC2::VPC" and resource["ResourceStatus"] != "DELETE_COMPLETE":
@@ -74,7 +74,7 @@ def _own_vpc(aws: Aws, base: Stack) -> str | None:
 
 
 def _endpoints(aws: Aws, vpc: str) -> dict[str, str]:
-    """The state of each of GuardDuty's endpoints that is not yet deleted."""
+    """Returns the state of each of GuardDuty's VPC endpoints that is not yet deleted."""
     pages = aws.ec2.get_paginator("describe_vpc_endpoints").paginate(Filters=[{"Name": "vpc-id", "Values": [vpc]}])
     return {
         endpoint["VpcEndpointId"]: endpoint["State"].lower()

@@ -1,4 +1,4 @@
-"""What EC2 can tell about running instances: their places in the network, and their load."""
+"""Reads the network topology and the load of running EC2 instances."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Instances:
     aws: Aws
 
     def topology(self, nodes: Sequence[str]) -> dict[str, list[str]] | None:
-        """None where EC2 does not tell, which costs a job some speed and is no reason to hold it up."""
+        """Returns each instance's network nodes, or None on an error: a job without them is only somewhat slower."""
         paths: dict[str, list[str]] = {}
         try:
             for start in range(0, len(nodes), _TOPOLOGY_BATCH):
@@ -36,7 +36,7 @@ class Instances:
         return paths
 
     def loads(self, instance_type: str, nodes: Sequence[str], start: float, end: float) -> dict[str, dict[float, Load]]:
-        """For each node, the periods for which EC2 has both its CPU and its network."""
+        """Returns each node's load in every period for which EC2 has both CPU and network metrics."""
         types: list[Any] = [instance_type]
         vcpus = self.aws.ec2.describe_instance_types(InstanceTypes=types)["InstanceTypes"][0]["VCpuInfo"][
             "DefaultVCpus"

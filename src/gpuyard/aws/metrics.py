@@ -1,4 +1,4 @@
-"""CloudWatch metrics of instances and file systems, and what EC2's own say about a node that cannot be read."""
+"""Reads CloudWatch metrics, and checks whether EC2's metrics show an unreadable node to be idle."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Load:
 
 
 def read_series(aws: Aws, wanted: Sequence[Query], start: float, end: float) -> list[dict[float, float]]:
-    """For each query its values, by the start of their periods. None at all where CloudWatch's answer is partial."""
+    """Returns each query's values by the start of their periods. A query with a partial result gets no values."""
     points: list[dict[float, float]] = [{} for _ in wanted]
     complete: dict[int, bool] = {}
     queries: list[Any] = [
@@ -57,13 +57,16 @@ def read_series(aws: Aws, wanted: Sequence[Query], start: float, end: float) -> 
 
 
 def required_periods(length: float, now: float) -> range:
-    """The starts of the periods that cover this length of time, up to the last one that EC2 must have published."""
+    """Returns the starts of the periods that cover this duration, up to the last that EC2 must have published."""
     end = int((now - _DELAY) // PERIOD * PERIOD)
     return range(end - math.ceil(length / PERIOD) * PERIOD, end, PERIOD)
 
 
 def doubt_of_idleness(loads: Mapping[str, Mapping[float, Load]], periods: range) -> str | None:
-    """Why these nodes cannot be called idle throughout, or None if they can. Later periods count where they exist."""
+    """Returns why these nodes may not have been idle in all of `periods`, or None if they were.
+
+    Load in a later period counts too, if EC2 has already published it.
+    """
     for node, by_period in loads.items():
         if (cores := max((load.cores for load in by_period.values()), default=0)) >= CPU_CORES:
             return f"EC2 shows {node} using {cores:.1f} cores"

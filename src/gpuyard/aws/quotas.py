@@ -1,4 +1,4 @@
-"""Reads a limit from Service Quotas, and words the command that asks for a higher one."""
+"""Reads a limit from Service Quotas, and builds the command that requests an increase."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from gpuyard.aws.clients import Aws, error_code
 
 
 def read_quota(aws: Aws, service: str, code: str) -> tuple[str, int]:
+    """Returns a quota's name and value. It falls back to AWS's default if the account has no value of its own."""
     try:
         quota = aws.service_quotas.get_service_quota(ServiceCode=service, QuotaCode=code)["Quota"]
     except ClientError as error:

@@ -1,4 +1,4 @@
-"""When a reservation or a Capacity Block can be used."""
+"""Reads the state and the dates of Capacity Reservations and Capacity Blocks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _RECLAIM_SECONDS = 30 * MINUTE
 
 @dataclass(frozen=True)
 class Reservation:
+    """A Capacity Reservation or a Capacity Block. `ends_at` is infinite if it has no end date."""
+
     state: str
     starts_at: float
     ends_at: float
@@ -25,11 +27,12 @@ class Reservation:
 
     @property
     def ahead(self) -> bool:
+        """Whether the reservation has yet to begin."""
         return self.state in ("scheduled", "payment-pending", "pending", "assessing", "delayed")
 
     @property
     def ended(self) -> bool:
-        """Nothing can be launched into it, and instances that are left bill at the on-demand price."""
+        """Whether the reservation is over: nothing can launch into it, and remaining instances bill on demand."""
         return self.state not in ("active", "unavailable") and not self.ahead
 
 

@@ -1,4 +1,4 @@
-"""Where a subnet's default route leads."""
+"""Finds out where a subnet's default route leads."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from gpuyard.aws.clients import Aws
 
 
 def default_route(aws: Aws, vpc: str, subnet: str | None) -> Literal["private", "public", "none"] | None:
+    """Returns `public` for an internet gateway, `private` for any other target, or None without a route table."""
     tables = aws.ec2.get_paginator("describe_route_tables").paginate(Filters=[{"Name": "vpc-id", "Values": [vpc]}])
     by_user = {
         each.get("SubnetId", "main"): table
@@ -25,6 +26,6 @@ def default_route(aws: Aws, vpc: str, subnet: str | None) -> Literal["private", 
 
 
 def has_route_out(aws: Aws, vpc: str, subnet: str | None) -> bool | None:
-    """Whether an instance without a public address reaches the internet. None where the routes cannot be seen."""
+    """Whether an instance without a public address can reach the internet, or None if the routes are not visible."""
     route = default_route(aws, vpc, subnet)
     return route and route == "private"

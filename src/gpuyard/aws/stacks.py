@@ -1,4 +1,4 @@
-"""A cluster's CloudFormation stacks, as they are now."""
+"""Reads and deletes a cluster's CloudFormation stacks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from gpuyard.util.names import CLUSTER_TAG, STACK_KINDS, Names, StackKind
 
 @dataclass(frozen=True)
 class Stack:
+    """A CloudFormation stack, as it was read."""
+
     id: str
     name: str
     status: str
@@ -31,22 +33,24 @@ class Stack:
 
     @property
     def empty(self) -> bool:
-        """A first deploy was rolled back, or never carried out."""
+        """Whether the stack has no resources, because its first deploy was rolled back or never executed."""
         return self.status in ("ROLLBACK_COMPLETE", "REVIEW_IN_PROGRESS")
 
     @property
     def never_completed(self) -> bool:
-        """Its creation has ended without success, or has not begun. Some of its resources may exist."""
+        """Whether the stack's creation has failed or has not begun. Some of its resources may exist."""
         return self.empty or self.status in ("CREATE_FAILED", "ROLLBACK_FAILED")
 
     @property
     def was_complete(self) -> bool:
-        """Its creation has succeeded, and its deletion has not begun."""
+        """Whether the stack's creation has succeeded, and its deletion has not begun."""
         return self.status.startswith(("CREATE_COMPLETE", "UPDATE", "IMPORT"))
 
 
 @dataclass(frozen=True)
 class Resource:
+    """One resource of a stack."""
+
     logical_id: str
     type: str
     physical_id: str
@@ -76,6 +80,7 @@ class Stacks:
     cluster: str
 
     def find(self, kind: StackKind) -> Stack | None:
+        """Returns the stack, or None if it does not exist. Raises an error if it lacks the cluster's tag."""
         name = Names(self.cluster).stack(kind)
         try:
             found = self.aws.cloudformation.describe_stacks(StackName=name)["Stacks"][0]
@@ -98,7 +103,7 @@ class Stacks:
         return {kind: stack for kind in STACK_KINDS if (stack := self.find(kind))}
 
     def failure_reason(self, stack: Stack) -> str:
-        """The first failure of the stack's latest operation; the later ones only follow from it."""
+        """Returns the first failure of the stack's latest operation. The later failures only follow from it."""
         reason = stack.status
         events = self.aws.cloudformation.get_paginator("describe_stack_events").paginate(StackName=stack.id)
         for event in (event for page in events for event in page["StackEvents"]):
@@ -128,5 +133,5 @@ class Stacks:
     def request_deletion_by_service_role(self, stack: Stack) -> None:
         """Starts a deletion for the teardown Lambda, whose own role may delete none of the stack's resources."""
         if not stack.has_service_role:
-            raise OperationError(f"{stack.name} has no service role to delete it with; release it by hand")
+            raise OperationError(f"{stack.name} has no service role to delete it with; run `gpuyard release`")
         self.aws.cloudformation.delete_stack(StackName=stack.id)

@@ -13,12 +13,13 @@ from gpuyard.aws.clients import Aws
 
 Event = Mapping[str, Any]
 
-# The whole answer may have 4,096 bytes.
+# CloudFormation limits the entire response to 4,096 bytes.
 _LONGEST_REASON = 1500
 _SEND_ATTEMPTS = 4
 
 
 def answer(event: Event, physical_id: str, work: Callable[[], None]) -> None:
+    """Runs `work`, and reports its success or its error to CloudFormation."""
     body = {key: event[key] for key in ("StackId", "RequestId", "LogicalResourceId")}
     body |= {"PhysicalResourceId": physical_id, "Status": "SUCCESS"}
     try:
@@ -31,7 +32,7 @@ def answer(event: Event, physical_id: str, work: Callable[[], None]) -> None:
 
 
 def is_rolling_back(aws: Aws, event: Event) -> bool:
-    """For a deletion, this means that the resource was made by the very operation that is being undone."""
+    """Whether the stack is rolling back. A resource that is deleted then was created by the failed operation."""
     status = aws.cloudformation.describe_stacks(StackName=event["StackId"])["Stacks"][0]["StackStatus"]
     return "ROLLBACK" in status and status.endswith("_IN_PROGRESS")
 

@@ -1,6 +1,7 @@
-"""The custom resource that makes any deletion of the Lustre stack fail without proof of export.
+"""The Lustre deletion guard: a custom resource that makes the stack's deletion fail without proof of export.
 
-It depends on the file system and its links, so CloudFormation must delete it first, and keeps them if it cannot.
+It depends on the file system and its data repository associations, so CloudFormation must delete the guard first, and
+keeps them if that fails.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import ClusterId
 
-# Never another, or CloudFormation would follow an update with a deletion.
+# The id must never change, or CloudFormation would follow an update with a deletion.
 _PHYSICAL_ID = "lustre-guard"
 
 
@@ -37,25 +38,27 @@ def handler(event: Event, context: object) -> None:
 
 
 def _record(table: ClusterTable, properties: Event, created: bool, now: float) -> None:
+    """Saves the file system's record when the stack is created or updated."""
     identifier = properties["FileSystemId"]
     hourly_usd = float(properties["HourlyUsd"]) if "HourlyUsd" in properties else None
     with lease(table):
         known = table.get_if_readable(LustreState, CLUSTER)
         if known is None or known.file_system_id != identifier:
-            # One that an update brings may be an old one, put back by a rollback.
+            # After an update this may be an old file system that a rollback has put back, so assume that it has data.
             known = LustreState(CLUSTER, identifier, properties["ClientGroupId"], now)
             known = replace(known, failures_cleared_at=time.time()) if created else replace(known, writer_seen_at=now)
         table.put(replace(known, hourly_usd=hourly_usd, export_events=list(properties["ExportEvents"])))
 
 
 def require_proof(cluster: ClusterId, table: ClusterTable, file_systems: FileSystems, file_system_id: str) -> None:
+    """Raises an error unless the file system is exported, was never written to, or the user has waived the proof."""
     records = table.control()
     release, lustre = records.get_if_readable(Release, CLUSTER), records.get_if_readable(LustreState, CLUSTER)
     if release and release.phase == "deleting" and release.waived:
         return
     if lustre and lustre.file_system_id == file_system_id:
-        needs_no_more = proof.is_cleared(release, file_system_id) or proof.never_written(lustre, table.node_reports())
-        if needs_no_more and not file_systems.writers(lustre.client_group_id):
+        is_proved = proof.is_cleared(release, file_system_id) or proof.never_written(lustre, table.node_reports())
+        if is_proved and not file_systems.writers(lustre.client_group_id):
             return
     raise OperationError(
         f"{file_system_id} is kept, because there is no proof that all its files have reached S3. Run "

@@ -33,6 +33,7 @@ def handler(event: Event, context: object) -> None:
 
 
 def handle(event: Event, creation: str, aws: Aws, now: float) -> None:
+    """Handles one CloudFormation event. `creation` is the id of the request that created the resource."""
     table = StateTable(aws, event["ResourceProperties"]["Table"])
     if event["RequestType"] == "Delete":
         _forget(table, event, creation)
@@ -68,7 +69,7 @@ def _register(records: Records, event: Event, creation: str, now: float) -> None
     if event["RequestType"] == "Create" and state.created_by != creation and state.awaits_import:
         # The cluster was released before the pool ever started, and only a first deploy starts one.
         records.save(state := state.parked(now, "deploy", "released before it had started"))
-    # The next block that a team buys is to wake the pool as the first did.
+    # A new Capacity Block wakes the pool when it begins, as the first one did.
     new_block = block_id if start and block_id != (earlier and earlier.reservation_id) else None
     if state.mode == "parked" and new_block and Reservations(aws).find(new_block).ahead:
         records.save(state.parked(now, "block-start", AWAITING_BLOCK))
@@ -77,6 +78,7 @@ def _register(records: Records, event: Event, creation: str, now: float) -> None
 def _first_state(
     records: Records, settings: PoolSettings, block_id: str | None, start: bool, creation: str, now: float
 ) -> PoolState:
+    """Returns a new pool's state: started, or parked with the reason why it cannot start yet."""
     state = PoolState(settings.name, "parked", now, "deployed with start: false", "deploy", creation)
     spend, release = records.get_if_readable(Spend, CLUSTER), records.get_if_readable(Release, CLUSTER)
     if not start:
@@ -94,6 +96,7 @@ def _first_state(
 
 
 def _forget(table: StateTable, event: Event, creation: str) -> None:
+    """Deletes a removed pool's settings. Its state is kept, unless its creation is being rolled back."""
     pool, group = event["ResourceProperties"]["Pool"], event["ResourceProperties"]["Group"]
     settings = table.get_if_readable(PoolSettings, pool)
     if settings is None or settings.group == group:

@@ -1,4 +1,4 @@
-"""The function that runs each minute. CloudFormation also calls it, to protect the state table."""
+"""The teardown Lambda, which runs a pass each minute. CloudFormation also calls it, to protect the state table."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from gpuyard.util.errors import OperationError
 
 @functools.cache
 def _clients(cluster: str) -> ClusterClients:
-    """Kept between invocations, since making the clients takes longer than a pass does."""
+    """Returns the cluster's clients. They are cached, because creating them takes longer than a pass does."""
     logging.basicConfig()
     logging.getLogger("gpuyard").setLevel(logging.DEBUG)
     return ClusterClients.of(Aws(), cluster)
@@ -43,7 +43,7 @@ def handler(event: Event | None, context: object) -> None:
     if outcome.release and outcome.release.under_way:
         print(f"release: {outcome.release.phase}: {outcome.release.waiting_for}")
     if outcome.errors:
-        # Everything else has been handled. Failing now is what reaches the alarm.
+        # The pass has done all that it could. Raising now triggers the CloudWatch alarm.
         raise OperationError("; ".join(outcome.errors))
 
 
@@ -61,7 +61,7 @@ def _protect_table(event: Event, table: StateTable) -> None:
         try:
             set_protection(table.aws, table.name, enabled=False)
         except ClientError:
-            # This stack must be able to go even so. If the table is still protected, `gpuyard destroy` lifts that.
-            logging.exception("The table's deletion protection could not be lifted")
+            # The stack's deletion must succeed anyway. If the table is still protected, `gpuyard destroy` removes that.
+            logging.exception("The table's deletion protection could not be removed")
 
     answer(event, "table-protection", work)

@@ -12,7 +12,7 @@ from gpuyard.state.table import Records, StateTable, explaining_a_missing_table
 
 @dataclass(frozen=True)
 class Reports:
-    """The node partition as it was read."""
+    """The nodes' latest reports. `damaged` names the unreadable ones, and `readable` is False if the query failed."""
 
     by_instance: Mapping[str, NodeReport] = field(default_factory=dict)
     damaged: frozenset[str] = frozenset()
@@ -40,7 +40,7 @@ class ClusterTable(StateTable):
         return JobSnapshot(job, progress or Progress(job.id))
 
     def job_nodes(self, job_id: str) -> list[str]:
-        """A job's instance ids by rank, in the attempt that is running or that ended the job."""
+        """Returns a job's instance ids by rank, for its current or last attempt."""
         progress = self.get_if_readable(Progress, job_id)
         roster = self.get_if_readable(Roster, progress.roster if progress else "")
         return roster.nodes if roster else []

@@ -15,7 +15,7 @@ from gpuyard.util.durations import DAY, HOUR
 # The nodes' records expire this long after their last change. A job's result is copied out of them.
 KEPT_FOR = 365 * DAY
 STALL_ALERT_AFTER = HOUR
-CANCELLED = "cancelled by hand"
+CANCELLED = "cancelled manually"
 
 # `stopped` means that the pool was parked, which neither the script nor the user need have wanted.
 Outcome = Literal["succeeded", "failed", "cancelled", "stopped"]
@@ -103,7 +103,7 @@ class Job(Record):
     result: Result | None = None
     # Whether `spec.park` has been dealt with.
     parked: bool = False
-    # When each unhealthy node was replaced, by instance id.
+    # When each unhealthy node was replaced, by instance id. A key `all at TIME` is a failed start of the entire pool.
     replaced: dict[str, float] = field(default_factory=dict)
     # How often the pool has been woken for one attempt, and that attempt's number.
     wakes: int = 0

@@ -1,6 +1,6 @@
-"""Lets one pass or one person at a time act on a cluster.
+"""The cluster's lock, called the lease. It lets one pass or one command at a time act on the cluster.
 
-A conditional write guards a record, but cannot guard the call to Auto Scaling or CloudFormation that follows it.
+A conditional write protects a record, but not the call to Auto Scaling or CloudFormation that follows it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from gpuyard.state.table import ConflictError, Records, StateTable, UnreadableRe
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError
 
-# Longer than the teardown function may run, and short enough that a crash does not cost the next pass.
+# The lease outlasts the teardown Lambda's timeout, but expires in time for the next pass after a crash.
 LEASE_SECONDS = 50
 LEASE_TIMEOUT_SECONDS = LEASE_SECONDS + 10
 _MARGIN_SECONDS = 5
@@ -25,33 +25,36 @@ _POLL_SECONDS = 0.5
 
 
 class BusyError(OperationError):
-    """Someone else holds the lease, or has had the time to take it over."""
+    """Someone else holds the lease, or it has expired and someone else may have taken it."""
 
 
 @dataclass(frozen=True)
 class Lease:
+    """A lease that this process has taken."""
+
     until: float
     clock: Clock
 
     def require(self) -> None:
-        """Called before each change, for a holder that was suspended in between, as a laptop is."""
+        """Raises BusyError if the lease is about to expire. Call it before each change: a laptop may have slept."""
         if self.clock.now() > self.until - _MARGIN_SECONDS:
-            raise BusyError("This took too long to be sure that nobody else has acted meanwhile. Try again.")
+            raise BusyError("The cluster lock expired before the change was made. Run the command again.")
 
 
 @contextlib.contextmanager
 def lease(table: StateTable, timeout: float = LEASE_TIMEOUT_SECONDS, clock: Clock | None = None) -> Iterator[Lease]:
+    """Holds the lease during the block. Raises BusyError if it cannot be taken within `timeout` seconds."""
     clock = clock or Clock()
     give_up_at = clock.now() + timeout
     while (taken := _take(table, clock.now())) is None:
         if clock.now() >= give_up_at:
-            raise BusyError("Another gpuyard is acting on this cluster. Try again in a minute.")
+            raise BusyError("Another gpuyard process holds the cluster lock. Try again in a minute.")
         clock.sleep(_POLL_SECONDS)
     records, record = taken
     try:
         yield Lease(record.until, clock)
     finally:
-        # If this fails, the lease runs out by itself.
+        # If this fails, the lease expires by itself.
         with contextlib.suppress(ConflictError, BotoCoreError, ClientError):
             records.save(LeaseRecord(CLUSTER, record.holder, 0))
 

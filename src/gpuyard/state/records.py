@@ -1,4 +1,4 @@
-"""What the state table holds. Times are seconds since 1970.
+"""The records in the state table. Times are seconds since 1970.
 
 Users' clusters keep these across upgrades: add fields with defaults, and never rename or retype one. The first release
 cannot read a new value of a Literal, and drops a new field when it rewrites the record, so losing one must be safe.
@@ -18,16 +18,18 @@ FORMAT = 1
 NODE_PARTITION = "node"
 JOB_PARTITION = "job"
 CONTROL_PARTITION = "control"
-# What no pass needs to read.
+# This partition holds old records, which no pass needs to read.
 HISTORY_PARTITION = "history"
-# The name of the records of which a cluster has one.
+# The name of each record that exists once per cluster.
 CLUSTER = "cluster"
 
 HEARTBEAT_SECONDS = 15
 
-# Why a pool is, or is to be, at zero nodes. With `block-start` it waits for its Capacity Block, and `job` is
-# `run --park`. `retry` is only ever upcoming: the next wake for a job that waits.
+# Why a pool is parked or is being parked. `hand` means manually: by `gpuyard park`, or by resizing its group. `job` is
+# `run --park`, and with `block-start` the pool waits for its Capacity Block. `retry` appears only in `Upcoming`, as the
+# next wake for a waiting job.
 Cause = Literal["hand", "deploy", "idle", "shortage", "cap", "uptime", "block-end", "block-start", "job", "retry"]
+# The causes that a user has asked for, as opposed to teardown's own.
 ASKED_FOR: tuple[Cause, ...] = ("hand", "job")
 # A pool that is parked for one of these causes is woken again by teardown, so its job goes on waiting.
 TEMPORARY_CAUSES: tuple[Cause, ...] = ("shortage", "block-start")
@@ -37,13 +39,15 @@ AWAITING_BLOCK = "it waits for its Capacity Block to begin"
 
 @dataclass(frozen=True)
 class Stored:
-    """A record, or a part of one. What a later release has added to it survives a change made by this one."""
+    """A record, or a part of one. Fields that a later release has added are kept when this release rewrites it."""
 
     unknown_fields: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Record(Stored):
+    """One item in the state table, identified by its partition, kind and name."""
+
     partition: ClassVar[str] = CONTROL_PARTITION
     kind: ClassVar[str]
 
@@ -62,7 +66,7 @@ class PoolSettings(Record):
     purchase: Purchase
     reservation_id: str | None = None
     on_demand_nodes: int = 0
-    # A node's hourly price: as the pool is bought, and in a spot pool's on-demand core.
+    # A node's hourly price: with the pool's purchase option, and for a spot pool's on-demand nodes.
     node_usd: float | None = None
     core_node_usd: float | None = None
     created_at: float = 0
@@ -72,6 +76,7 @@ class PoolSettings(Record):
         return self.purchase in PREPAID
 
     def hourly_usd(self, nodes: int) -> float | None:
+        """Returns the hourly price of this many nodes, or None if a price is unknown."""
         core = min(nodes, self.on_demand_nodes)
         if (core and self.core_node_usd is None) or (nodes > core and self.node_usd is None):
             return None
@@ -89,7 +94,7 @@ class StopRequest(Stored):
 
 @dataclass(frozen=True)
 class Upcoming:
-    """What will happen if nothing changes."""
+    """An event that will stop or start a pool if nothing changes."""
 
     cause: Cause
     at: float
@@ -97,10 +102,12 @@ class Upcoming:
 
 @dataclass(frozen=True)
 class Decision:
-    # `stop` asks the nodes first, and `park` does not. `alert` keeps the pool and tells someone.
+    """What a pass has decided to do with a pool, and why."""
+
+    # `stop` lets the nodes save their work first, and `park` does not. `alert` keeps the pool and sends an alert.
     action: Literal["keep", "alert", "stop", "park", "wake"]
     reason: str
-    # One of the six rules, if any applied.
+    # The number of the rule in `teardown.decide` that applied, if any.
     rule: int | None = None
     cause: Cause | None = None
     at: float = 0
@@ -109,7 +116,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class PoolState(Record):
-    """What has happened to a pool. It outlives deploys, releases and every node."""
+    """A pool's mode, hold and timers. The record outlives deploys, releases and every node."""
 
     kind: ClassVar[str] = "pool"
 
@@ -118,20 +125,25 @@ class PoolState(Record):
     since: float
     reason: str
     cause: Cause | None = None
-    # The CloudFormation request that made the pool, so that its repetition or rollback can be told apart.
+    # The id of the CloudFormation request that created the pool, which identifies a retry or rollback of it.
     created_by: str = ""
     hold_until: float = 0
     stop: StopRequest | None = None
-    # The pool's clocks, which start afresh each time that it comes up.
+    # The pool's timers follow. They are reset each time that it starts.
     up_since: float = 0
+    # When the pool was first fully ready, with all the nodes that it asked for.
     whole_at: float | None = None
+    # Since when the pool has had too few healthy nodes.
     short_since: float | None = None
+    # When a node last did work.
     active_at: float | None = None
+    # Since when telemetry has been missing for at least one node.
     blind_since: float | None = None
-    # When a long blind spell ended, and when a person last added nodes.
+    # When telemetry last came back after a long gap.
     sighted_at: float = 0
+    # When a user last added nodes.
     grown_at: float = 0
-    # For each node that has ever reported: the time on its last report, and when a pass first saw that report.
+    # The last report of each node that has ever reported, as [the report's own time, when a pass first saw it].
     heard: dict[str, list[float]] = field(default_factory=dict)
     decision: Decision | None = field(default=None, metadata=DISPLAY_ONLY)
     # When EC2's metrics first showed the unreadable nodes idle, and the warning went out.
@@ -159,21 +171,21 @@ class PoolState(Record):
 
 @dataclass(frozen=True)
 class SubstitutePoolState(PoolState):
-    """A pool's clocks while its own record cannot be read, so that the cap holds and that record is left as it is."""
+    """Holds a pool's timers while its own record is unreadable, so that the cap applies and that record is kept."""
 
     kind: ClassVar[str] = "pool-substitute"
 
 
 @dataclass(frozen=True)
 class PoolNotice(Record):
-    """All that a pool's nodes are told. Small, since every node reads it with every heartbeat."""
+    """The stop request and messages for a pool's nodes. It is small, because every heartbeat reads it."""
 
     kind: ClassVar[str] = "notice"
 
     stop: StopRequest | None = None
-    # For the nodes' terminals, by the event that each is about.
+    # The messages for the nodes' terminals, by alert key.
     messages: dict[str, str] = field(default_factory=dict)
-    # How many nodes the pool asks for, by which they pace their requests to the table.
+    # The pool's desired capacity. The nodes use it to pace their requests to the table.
     nodes: int = 0
 
 
@@ -192,7 +204,7 @@ class NodeReport(Record):
     activity: Literal["active", "setup", "idle", "unknown"] = "unknown"
     # What the last work was, or which sensor cannot be read.
     why: str = ""
-    # A length and not a time, so that it holds whatever the node's clock says. None if it has never worked.
+    # The time since the node last worked, or None if it never has. A duration does not depend on the node's clock.
     idle_seconds: float | None = None
     # The id of the stop request for which this node has saved its work.
     stopped_for: str | None = None
@@ -200,6 +212,8 @@ class NodeReport(Record):
 
 @dataclass(frozen=True)
 class Spend(Record):
+    """The cluster's cost so far in one UTC month, and its present hourly rate."""
+
     kind: ClassVar[str] = "spend"
 
     month: str
@@ -207,30 +221,35 @@ class Spend(Record):
     hourly_usd: float
     at: float
     cap_reached: bool = False
-    # SageMaker's part of the rate. Its jobs are not counted by it, but by what each has cost, which is kept here.
+    # SageMaker's part of `hourly_usd`. It is not accrued, because its jobs are counted by their own reported cost.
     training_hourly_usd: float = 0
+    # The cost that has been counted for each SageMaker job, by job id.
     counted: dict[str, float] = field(default_factory=dict)
-    # How much of that was counted in earlier months.
+    # How much of each job's `counted` cost fell in earlier months.
     carried: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class LustreState(Record):
+    """What is known about the Lustre file system's import, writers and export."""
+
     kind: ClassVar[str] = "lustre"
 
     file_system_id: str
     client_group_id: str
     created_at: float
     hourly_usd: float | None = None
+    # When something that can write to the file system was last seen.
     writer_seen_at: float | None = None
     # When the export queue was seen empty after that writer had left.
     drained_at: float | None = None
-    # What was logged before this is another file system's, or was set aside by a person. By the system clock.
+    # Earlier export failures are ignored: they are another file system's, or `--export-again` has cleared them. The
+    # time is by the system clock.
     failures_cleared_at: float = 0
     export_events: list[str] = field(default_factory=lambda: ["NEW", "CHANGED"])
-    # The links whose import from S3 has succeeded, or was accepted as it is.
+    # The ids of the data repository associations whose import from S3 has succeeded, or was accepted as partial.
     imported_links: list[str] = field(default_factory=list)
-    # Why the other links' import failed. Kept here, since FSx forgets a task after two weeks.
+    # Why the other associations' import failed. It is stored because FSx forgets a task after two weeks.
     import_problem: str = ""
     # The task with which a command has tried that import again.
     import_retry_id: str | None = None
@@ -250,12 +269,13 @@ class Release(Record):
     phase: ReleasePhase
     started_at: float
     phase_since: float
+    # Whether a user started the release manually, as opposed to `release_after`.
     by_hand: bool = False
-    # A person has accepted the loss of whatever is not exported.
+    # Whether the user has accepted the loss of unexported files, with `--lose-unexported-files`.
     waived: bool = False
     # The file system that may be deleted: set only with proof of export, or with none needed.
     cleared_file_system_id: str | None = None
-    # The events of each link whose automatic export is switched off for the export task.
+    # The export events to restore, by the id of each data repository association paused for the export task.
     paused_exports: dict[str, list[str]] = field(default_factory=dict)
     task_id: str | None = None
     # How far the event log has been read.
@@ -264,7 +284,7 @@ class Release(Record):
     problem: str = ""
     deletions_asked: int = 0
     deletion_asked_at: float = 0
-    # Since when every attempt to go on has raised an error.
+    # Since when every attempt to continue has raised an error.
     failing_since: float | None = None
     # What kind of problem `problem` describes. Each kind raises its own alert. The first release leaves it empty.
     problem_kind: str = ""
@@ -276,7 +296,7 @@ class Release(Record):
 
 @dataclass(frozen=True)
 class SentAlerts(Record):
-    """The events that people have been told of and that still last."""
+    """The keys of the alerts that have been sent, and whose events are not yet over."""
 
     kind: ClassVar[str] = "alerts"
 
@@ -287,7 +307,7 @@ class SentAlerts(Record):
 
 @dataclass(frozen=True)
 class Operation(Record):
-    """A command that is changing the cluster's stacks. It renews this record, which lapses if the command dies."""
+    """A command that is changing the cluster's stacks. It renews this record, which expires if the command dies."""
 
     kind: ClassVar[str] = "operation"
 
@@ -299,7 +319,7 @@ class Operation(Record):
 
 @dataclass(frozen=True)
 class TeardownHeartbeat(Record):
-    """Written only by the teardown Lambda, as evidence that it runs and can reach the table."""
+    """The evidence that the teardown Lambda runs and can reach the table. Nothing else writes it."""
 
     kind: ClassVar[str] = "teardown-heartbeat"
 
@@ -309,6 +329,8 @@ class TeardownHeartbeat(Record):
 
 @dataclass(frozen=True)
 class LeaseRecord(Record):
+    """The holder of the cluster's lock, and when the lock expires. See `gpuyard.state.lease`."""
+
     kind: ClassVar[str] = "lease"
 
     holder: str

@@ -24,7 +24,7 @@ class UnreadableRecordError(OperationError):
 
 
 class MissingTableError(OperationError):
-    """Someone has deleted the table."""
+    """The state table has been deleted."""
 
 
 class ConflictError(OperationError):
@@ -33,6 +33,7 @@ class ConflictError(OperationError):
 
 @contextlib.contextmanager
 def explaining_a_missing_table(name: str) -> Iterator[None]:
+    """Turns DynamoDB's error for a missing table into one that says how to recover."""
     try:
         yield
     except ClientError as error:
@@ -54,7 +55,7 @@ def _key(kind: type[Record], name: str) -> Item:
 
 @dataclass
 class Records:
-    """Records as they were read. A write through this succeeds only if the record is still as it was read."""
+    """A snapshot of records. `save` succeeds only if the record has not changed since it was read."""
 
     table: StateTable
     items: dict[str, Item]
@@ -64,6 +65,7 @@ class Records:
         return sorted(key.removeprefix(prefix) for key in self.items if key.startswith(prefix))
 
     def get(self, kind: type[R], name: str) -> R | None:
+        """Returns the record, or None if there is none. Raises UnreadableRecordError if it cannot be decoded."""
         key = _sort_key(kind, name)
         if (item := self.items.get(key)) is None:
             return None
@@ -75,17 +77,18 @@ class Records:
             raise UnreadableRecordError(f"The record {key} in {self.table.name} cannot be read: {error}") from error
 
     def get_if_readable(self, kind: type[R], name: str) -> R | None:
-        """Only for where a missing record is as safe to assume as any other."""
+        """Like `get`, but returns None for an unreadable record. Use it only where assuming no record is safe."""
         try:
             return self.get(kind, name)
         except UnreadableRecordError:
             return None
 
     def readable(self, kind: type[R]) -> list[R]:
-        """Every record of this kind, leaving out those that cannot be read."""
+        """Returns every record of this kind that can be read."""
         return [record for name in self.names(kind) if (record := self.get_if_readable(kind, name))]
 
     def save(self, record: Record, *, expires_at: float | None = None) -> None:
+        """Writes the record. Raises ConflictError if someone else has changed it since it was read."""
         key = _sort_key(type(record), record.name)
         self.items[key] = self.table.put(record, expires_at=expires_at, condition=self._unchanged(key))
 
@@ -98,6 +101,8 @@ class Records:
 
 @dataclass(frozen=True)
 class StateTable:
+    """The client of the state table. All its reads are strongly consistent."""
+
     aws: Aws
     name: str
 
@@ -105,6 +110,7 @@ class StateTable:
         return self._query(f"{PARTITION_KEY} = :partition", {":partition": {"S": partition}})
 
     def read_named(self, kind: type[Record], prefix: str) -> Records:
+        """Reads the records of this kind whose names begin with `prefix`."""
         values = {":partition": {"S": kind.partition}, ":prefix": {"S": _sort_key(kind, prefix)}}
         return self._query(f"{PARTITION_KEY} = :partition AND begins_with({SORT_KEY}, :prefix)", values)
 
@@ -128,6 +134,7 @@ class StateTable:
         return self.read_one(kind, name).get_if_readable(kind, name)
 
     def put(self, record: Record, *, expires_at: float | None = None, condition: Item | None = None) -> Item:
+        """Writes the record and returns its item. Without a `condition`, it overwrites whatever is there."""
         item = _key(type(record), record.name) | {
             "format": {"N": str(FORMAT)},
             "body": {"S": codec.encode(record)},
@@ -139,7 +146,7 @@ class StateTable:
         except ClientError as error:
             if error_code(error) != "ConditionalCheckFailedException":
                 raise
-            # botocore repeats a write whose answer was lost, and the repeat then meets its own first try.
+            # botocore retries a write whose response was lost, and the retry's condition then fails on the first write.
             key = _sort_key(type(record), record.name)
             if self.read_one(type(record), record.name).items.get(key, {}).get("body") != item["body"]:
                 raise ConflictError(f"Someone else changed {key} at the same moment. Try again.") from None

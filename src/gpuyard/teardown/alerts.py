@@ -1,7 +1,7 @@
-"""What people are told: what happens, when, what it costs, and the command that prevents it. Pure.
+"""Builds teardown's alerts: what happens, when, what it costs, and which command to run. It makes no AWS calls.
 
-Each pass lists the events that last at that moment. An event is sent when its key first appears, and
-again and again if it is one that costs money for as long as it lasts.
+Each pass lists the conditions that hold at that moment. An alert is sent when its key first appears, and is repeated if
+the condition keeps costing money. The keys are stored in the state table, so never reword one.
 """
 
 from __future__ import annotations
@@ -28,27 +28,29 @@ REPEAT_AFTER = 6 * HOUR
 # Large nodes take some minutes to shut down.
 _LINGERING_AFTER = 20 * MINUTE
 _LATE_START_AFTER = 30 * MINUTE
-# The commands need the stacks of a profile.
+# gpuyard's commands work only on stacks deployed from a profile, so a user's own CDK app gets this advice.
 REMEDY_IN_OWN_APP = (
     "work on the nodes, change AutoTeardown's `limits`, or set the Auto Scaling group's desired capacity"
 )
 LOST_WITH_LUSTRE = "Whatever was written to /fsx outside /fsx/checkpoints and /fsx/work is lost, /fsx/scratch included."
-# Is shown on no node's terminals.
+# An alert with this as its `pool` is shown on no node's terminals.
 NO_POOL = ""
 _LONGEST_PROBLEM = 2000
-_RAISE = "raise `{}` in the profile and run `gpuyard deploy PROFILE`"
+_RAISE_LIMIT = "raise `{}` in the profile and run `gpuyard deploy PROFILE`"
 
 
 @dataclass(frozen=True)
 class Alert:
+    """One message for the SNS topic and the nodes' terminals. `key` identifies its event from pass to pass."""
+
     key: str
     what: str
     when: str
     cost: str
     remedy: str
-    # None is for the nodes of every pool.
+    # The pool whose nodes show the alert. None means every pool.
     pool: str | None = None
-    # In seconds. None sends it once.
+    # The seconds between repeats. With None the alert is sent once.
     repeat_after: float | None = None
     # The key under which the first release's Lambda records this event, where that differs from `key`.
     first_release_key: str | None = None
@@ -64,6 +66,8 @@ def hourly_text(usd: float | None) -> str:
 
 @dataclass(frozen=True)
 class Alerts:
+    """Builds the alerts of one cluster at one moment. Each `of_` method covers one subject."""
+
     policy: Policy
     region: str
     now: float
@@ -74,114 +78,155 @@ class Alerts:
     def time(self, moment: float) -> str:
         return f"{time_text(moment)}, in {duration_text(moment - self.now)}" if moment > self.now else time_text(moment)
 
-    def _is_to_be(self) -> str:
+    def _will_be(self) -> str:
         return "would be (dry run)" if self.policy.dry_run else "will be"
 
     def _pool_alert(
-        self, it: Situation, key: str, what: str, when: float, remedy: str, repeat_after: float | None = None
+        self, situation: Situation, key: str, what: str, when: float, remedy: str, repeat_after: float | None = None
     ) -> Alert:
-        pool, price = it.settings.name, hourly_text(it.settings.hourly_usd(it.facts.desired or it.settings.nodes))
-        cost = f"its nodes cost {price} while they run" + (", paid in advance" if it.prepaid else "")
+        pool, price = (
+            situation.settings.name,
+            hourly_text(situation.settings.hourly_usd(situation.facts.desired or situation.settings.nodes)),
+        )
+        cost = f"its nodes cost {price} while they run" + (", paid in advance" if situation.prepaid else "")
         text = f"The pool {pool} {what}."
-        return Alert(f"pool/{pool}/{key}", text, self.time(when), cost, remedy, pool, repeat_after)
+        return Alert(
+            key=f"pool/{pool}/{key}",
+            what=text,
+            when=self.time(when),
+            cost=cost,
+            remedy=remedy,
+            pool=pool,
+            repeat_after=repeat_after,
+        )
 
-    def of_pool(self, it: Situation, decision: Decision, group: Group) -> Iterator[Alert]:
-        """`it` has the pool's state as the pass has left it."""
-        settings, state, only = it.settings, it.state, ("--pool", it.settings.name)
-        alert = functools.partial(self._pool_alert, it)
-        # A pool that is rebuilt after a release is still parked for its old reason, which is no news.
+    def of_pool(self, situation: Situation, decision: Decision, group: Group) -> Iterator[Alert]:
+        """Yields the alerts about a pool. `situation` must have the pool's state after the pass has acted."""
+        settings, state, pool_flag = situation.settings, situation.state, ("--pool", situation.settings.name)
+        alert = functools.partial(self._pool_alert, situation)
+        # A pool that is rebuilt after a release is still parked for its old reason, which was already reported.
         by_teardown = state.cause not in (*ASKED_FOR, "deploy", "block-start") and state.since >= settings.created_at
         if state.mode == "parked" and by_teardown:
-            yield alert(f"parked/{state.since}", f"was parked: {state.reason}", state.since, self._resume(state, only))
+            yield alert(
+                f"parked/{state.since}",
+                f"was parked: {state.reason}",
+                state.since,
+                self._how_to_resume(state, pool_flag),
+            )
         elif state.stop:
             what = f"is being parked, so save your work now: {state.reason}"
             if state.cause not in ASKED_FOR:
-                yield alert(f"stopping/{state.stop.id}", what, state.stop.deadline, self._resume(state, only))
+                # Node agents recognise this alert by `/stopping/` in its key, so that part must never change.
+                yield alert(
+                    f"stopping/{state.stop.id}", what, state.stop.deadline, self._how_to_resume(state, pool_flag)
+                )
         elif decision.action in ("stop", "park", "wake") and self.policy.dry_run:
             verb = "woken" if decision.action == "wake" else "parked"
-            remedy = f"{self.command('up' if decision.action == 'wake' else 'park', *only)}, or switch `dry_run` off"
+            remedy = (
+                f"{self.command('up' if decision.action == 'wake' else 'park', *pool_flag)}, or switch `dry_run` off"
+            )
             yield alert(
                 f"dry-run/{decision.cause}", f"would be {verb} now (dry run): {decision.reason}", self.now, remedy, DAY
             )
         elif decision.action == "alert" and decision.cause:
-            remedy = f"give it work, or look at {self.command('status')}"
-            yield alert(decision.cause, f"is prepaid and not in use: {decision.reason}", self.now, remedy, DAY)
+            remedy = f"give it work, or check {self.command('status')}"
+            yield alert(
+                decision.cause, f"is prepaid and not in use: {decision.reason}", self.now, remedy, repeat_after=DAY
+            )
         elif state.mode == "up":
-            yield from self._of_kept_pool(it, decision, only)
-        if (delayed_since := it.start_delayed_since) and self.now >= delayed_since + _LATE_START_AFTER:
-            what, remedy = f"has not started, because {it.start_obstacle}", f"look at {self.command('status')}"
-            yield alert("delayed", what, delayed_since, remedy, REPEAT_AFTER)
+            yield from self._of_kept_pool(situation, decision, pool_flag)
+        if (delayed_since := situation.start_delayed_since) and self.now >= delayed_since + _LATE_START_AFTER:
+            what, remedy = f"has not started, because {situation.start_obstacle}", f"check {self.command('status')}"
+            yield alert("delayed", what, delayed_since, remedy, repeat_after=REPEAT_AFTER)
         if state.mode == "parked" and group.instances and self.now >= state.since + _LINGERING_AFTER:
-            what = f"is parked, but {group.instances[0].id} is still there, {group.instances[0].lifecycle}"
+            what = f"is parked, but {group.instances[0].id} still exists, in state {group.instances[0].lifecycle}"
             remedy = f"terminate it in EC2, and look for suspended processes or lifecycle hooks on {group.name}"
-            yield alert("lingering", what, state.since, remedy, REPEAT_AFTER)
+            yield alert("lingering", what, state.since, remedy, repeat_after=REPEAT_AFTER)
         if state.mode == "up":
-            yield from self._of_capacity(it, group, only)
+            yield from self._of_capacity(situation, group, pool_flag)
             for upcoming in decision.upcoming:
-                if warning := self._warning(upcoming, only):
+                if warning := self._warning(upcoming, pool_flag):
                     yield alert(
-                        f"before/{upcoming.cause}", f"{self._is_to_be()} parked: {warning[0]}", upcoming.at, warning[1]
+                        f"before/{upcoming.cause}", f"{self._will_be()} parked: {warning[0]}", upcoming.at, warning[1]
                     )
 
-    def _of_kept_pool(self, it: Situation, decision: Decision, only: tuple[str, ...]) -> Iterator[Alert]:
-        """A pool that shows no work is never left to bill without someone being told again."""
-        remedy = f"look at {self.command('status')}; {self.command('park', *only)} stops it"
-        # Where a hold or keep_warm is what keeps it, that it cannot be read is less urgent.
+    def _of_kept_pool(self, situation: Situation, decision: Decision, pool_flag: tuple[str, ...]) -> Iterator[Alert]:
+        """Yields a repeating alert for a pool that keeps billing although it shows no work."""
+        remedy = f"check {self.command('status')}; {self.command('park', *pool_flag)} stops it"
+        # Missing telemetry is less urgent if a hold or `keep_warm` would keep the pool up anyway.
         delay = LONG_TELEMETRY_GAP if decision.action == "alert" else self.policy.unknown_after or REPEAT_AFTER
-        if it.missing_telemetry and not it.facts.work and self.now >= it.blind_since + delay:
-            why = decision.reason if decision.action == "alert" else f"{it.missing_telemetry}; {decision.reason}"
+        if situation.missing_telemetry and not situation.facts.work and self.now >= situation.unreadable_since + delay:
+            why = decision.reason if decision.action == "alert" else f"{situation.missing_telemetry}; {decision.reason}"
             yield self._pool_alert(
-                it, "unknown", f"is kept, and may be idle: {why}", it.blind_since, remedy, REPEAT_AFTER
+                situation,
+                "unknown",
+                f"is kept, and may be idle: {why}",
+                situation.unreadable_since,
+                remedy,
+                repeat_after=REPEAT_AFTER,
             )
-        elif not it.facts.work and self.now >= max(it.idle_since + DAY, it.state.hold_until):
-            what = f"has done no work for {duration_text(self.now - it.idle_since)}, and is kept: {decision.reason}"
-            yield self._pool_alert(it, "kept", what, it.idle_since, remedy, DAY)
+        elif not situation.facts.work and self.now >= max(situation.idle_since + DAY, situation.state.hold_until):
+            what = (
+                f"has done no work for {duration_text(self.now - situation.idle_since)}, and is kept: {decision.reason}"
+            )
+            yield self._pool_alert(situation, "kept", what, situation.idle_since, remedy, repeat_after=DAY)
 
-    def _of_capacity(self, it: Situation, group: Group, only: tuple[str, ...]) -> Iterator[Alert]:
-        if it.settings.prepaid and not it.prepaid:
-            what = f"has lost its reservation {it.settings.reservation_id}, so its nodes now bill on demand"
-            remedy = f"{self.command('park', *only)}, then give it another reservation_id or purchase, and deploy"
-            yield self._pool_alert(it, "reservation", f"{what}, and the cap and idle_after apply", self.now, remedy)
+    def _of_capacity(self, situation: Situation, group: Group, pool_flag: tuple[str, ...]) -> Iterator[Alert]:
+        """Yields alerts for a running pool that has lost its reservation or cannot launch nodes."""
+        if situation.settings.prepaid and not situation.prepaid:
+            what = f"has lost its reservation {situation.settings.reservation_id}, so its nodes now bill on demand"
+            remedy = f"{self.command('park', *pool_flag)}, then give it another reservation_id or purchase, and deploy"
+            yield self._pool_alert(
+                situation, "reservation", f"{what}, and the cap and idle_after apply", self.now, remedy
+            )
         if "Launch" in group.suspended and group.nodes < group.desired:
-            remedy = f"{self.command('up', *only)} resumes them"
-            yield self._pool_alert(it, "suspended", f"gets no nodes: {LAUNCHES_SUSPENDED}", self.now, remedy, DAY)
+            remedy = f"{self.command('up', *pool_flag)} resumes them"
+            yield self._pool_alert(
+                situation, "suspended", f"cannot launch nodes: {LAUNCHES_SUSPENDED}", self.now, remedy, repeat_after=DAY
+            )
 
     def of_deleted_group(self, pool: str) -> Alert:
         what = f"The Auto Scaling group of the pool {pool} has been deleted."
         remedy = f"{self.command('release')} and then {self.command('up')} build it again"
-        return Alert(f"pool/{pool}/deleted", what, self.time(self.now), "the pool costs nothing", remedy, NO_POOL)
+        return Alert(f"pool/{pool}/deleted", what, self.time(self.now), "the pool costs nothing", remedy, pool=NO_POOL)
 
-    def _warning(self, upcoming: Upcoming, only: tuple[str, ...]) -> tuple[str, str] | None:
-        policy, hold = self.policy, f"{self.command('hold', *only, '--for', '4h')} keeps it"
+    def _warning(self, upcoming: Upcoming, pool_flag: tuple[str, ...]) -> tuple[str, str] | None:
+        """Returns the reason and the remedy for an upcoming park, or None if it is too early to warn."""
+        policy, hold = self.policy, f"{self.command('hold', *pool_flag, '--for', '4h')} keeps it"
         lead, why, remedy = {
             "idle": (warning_lead(policy.idle_after), "it is idle", f"{hold}, as does any work on it"),
             "shortage": (warning_lead(policy.start_timeout), "it is short of healthy nodes", hold),
-            "uptime": (warning_lead(policy.max_uptime, HOUR), "it reaches max_uptime", _RAISE.format("max_uptime")),
-            "cap": (HOUR, "the cluster reaches its monthly cap", _RAISE.format("monthly_cap_usd")),
+            "uptime": (
+                warning_lead(policy.max_uptime, HOUR),
+                "it reaches max_uptime",
+                _RAISE_LIMIT.format("max_uptime"),
+            ),
+            "cap": (HOUR, "the cluster reaches its monthly cap", _RAISE_LIMIT.format("monthly_cap_usd")),
             "block-end": (HOUR, "its Capacity Block ends", "save a checkpoint, or extend the block in EC2"),
         }[upcoming.cause]
         return (why, remedy) if upcoming.at - self.now <= lead else None
 
-    def _resume(self, state: PoolState, only: tuple[str, ...]) -> str:
-        up = f"{self.command('up', *only)} brings it back"
+    def _how_to_resume(self, state: PoolState, pool_flag: tuple[str, ...]) -> str:
+        up = f"{self.command('up', *pool_flag)} brings it back"
         if state.cause == "cap":
-            return f"{_RAISE.format('monthly_cap_usd')}; then {up}"
+            return f"{_RAISE_LIMIT.format('monthly_cap_usd')}; then {up}"
         if state.cause == "shortage":
             return f"{up}. If a part of the pool was deleted, first run {self.command('release')}"
         return "put the next block's id in the profile, and deploy" if state.cause == "block-end" else up
 
     def of_job_result(self, key: str, job_id: str, name: str, result: Result | None, cost: str) -> Iterator[Alert]:
-        """The alert about a job's end, for any backend. `key` is the prefix of all the job's alerts."""
+        """Yields the alert about a job's end, for any backend. `key` is the prefix of all the job's alert keys."""
         if result and result.outcome != "cancelled" and self.now < result.at + DAY:
             verb = "was stopped" if result.outcome == "stopped" else f"has {result.outcome}"
             again = "" if result.outcome == "succeeded" else f"; `gpuyard run` with `--name {name}` resumes it"
             what, remedy = (
                 f"The job {name} {verb}: {result.reason.rstrip('.')}.",
-                f"look at {self.command('logs', job_id)}",
+                f"check {self.command('logs', job_id)}",
             )
-            yield Alert(f"{key}ended", what, self.time(result.at), cost, remedy + again, NO_POOL)
+            yield Alert(f"{key}ended", what, self.time(result.at), cost, remedy + again, pool=NO_POOL)
 
     def of_spend(self, spend: Spend) -> Iterator[Alert]:
+        """Yields an alert for the highest of `CAP_PERCENTAGES` that the month's spend has reached."""
         cap = self.policy.monthly_cap_usd
         reached = [percentage for percentage in CAP_PERCENTAGES if cap and spend.usd >= cap * percentage / 100]
         if not reached:
@@ -189,15 +234,16 @@ class Alerts:
         at, stopping = cap_time(spend, cap), "cancel" if spend.training_hourly_usd else "park"
         yield Alert(
             f"cap/{spend.month}/{cap}/{reached[-1]}",
-            f"{reached[-1]}% of the monthly cap is spent. At 100%, whatever is not prepaid {self._is_to_be()} stopped.",
+            f"{reached[-1]}% of the monthly cap is spent. At 100%, all that is not prepaid {self._will_be()} stopped.",
             "now" if reached[-1] == 100 else self.time(at) if at else "not in this month, at the present rate",
             f"${spend.usd:,.2f} of ${cap:,.2f} so far, and {hourly_text(spend.hourly_usd)} at present",
-            f"{_RAISE.format('monthly_cap_usd')}, or spend less with {self.command(stopping)}",
+            f"{_RAISE_LIMIT.format('monthly_cap_usd')}, or spend less with {self.command(stopping)}",
         )
 
     def of_release(
         self, release: Release | None, due: float | None, lustre: LustreState | None, is_gone: bool
     ) -> Iterator[Alert]:
+        """Yields an alert if a release has failed, has finished without being asked for, or is due soon."""
         cost = f"Lustre costs {hourly_text(lustre.hourly_usd)} while it exists" if lustre else "no Lustre is billing"
         if release and release.problem and not is_gone:
             what = f"The cluster could not be released, and all its data is kept: {release.problem}."
@@ -214,13 +260,11 @@ class Alerts:
                 first_release_key=first_release.release_problem_key(release.problem),
             )
         elif release and release.phase == "done" and not release.by_hand and is_gone:
-            what = (
-                "The cluster was released. Checkpoints and work are in S3; all else that was written to /fsx is gone."
-            )
+            what = "The cluster was released. Checkpoints and work are in S3; everything else written to /fsx is gone."
             remedy = f"{self.command('up')} brings it back"
             yield Alert(f"release/done/{release.started_at}", what, self.time(release.phase_since), cost, remedy)
         elif due is not None and due - self.now <= warning_lead(self.policy.release_after, 12 * HOUR):
-            what = f"The cluster {self._is_to_be()} released: Lustre goes once it is exported. {LOST_WITH_LUSTRE}"
+            what = f"The cluster {self._will_be()} released: Lustre is deleted after its export. {LOST_WITH_LUSTRE}"
             remedy = f"{self.command('hold', '--for', '3d')} keeps it"
             yield Alert("release/before", what, self.time(due), cost, remedy)
 
@@ -234,22 +278,25 @@ class Alerts:
 
     def _of_export(self, key: str, problem: str) -> Alert:
         what = f"Checkpoints may not be reaching S3: {problem}."
-        remedy = "look at the file system's data repository associations in FSx"
-        return Alert(key, what, self.time(self.now), "what is not exported goes with the file system", remedy)
+        remedy = "check the file system's data repository associations in FSx"
+        return Alert(
+            key, what, self.time(self.now), "files that are not exported are lost with the file system", remedy
+        )
 
     def of_import(self, problem: str, lustre: LustreState) -> Alert:
         what = f"Files are missing on /fsx, so no pool starts. {problem}."
         remedy = f"fix the cause and run {self.command('up')}, or add `--accept-partial-import` to start without them"
         cost = f"Lustre costs {hourly_text(lustre.hourly_usd)} while it exists"
-        return Alert(f"import/{lustre.file_system_id}", what, self.time(self.now), cost, remedy, None, DAY)
+        return Alert(f"import/{lustre.file_system_id}", what, self.time(self.now), cost, remedy, repeat_after=DAY)
 
     def of_failing_pass(self, problem: str) -> Alert:
         what = f"Teardown is failing: {problem[:_LONGEST_PROBLEM]}"
-        remedy = f"look at {self.command('status')}; {self.command('park', '--now')} terminates the nodes in any case"
+        remedy = f"check {self.command('status')}; {self.command('park', '--now')} still terminates the nodes"
         remedy = remedy if self.policy.has_stacks else REMEDY_IN_OWN_APP
-        return Alert("failing", what, self.time(self.now), "whatever runs may go on billing", remedy)
+        return Alert("failing", what, self.time(self.now), "running resources may keep billing", remedy)
 
     def of_damage(self, subject: str, problem: str) -> Alert:
-        what = f"Teardown cannot judge {subject}, and leaves it as it is. {problem}"
-        remedy = f"{self.command('up')} and {self.command('park')} write a pool's records anew; delete any other"
-        return Alert(f"damage/{subject}", what, self.time(self.now), "whatever runs goes on billing", remedy)
+        """Returns the alert about a record in the state table that cannot be read."""
+        what = f"Teardown cannot evaluate {subject}, and leaves it unchanged. {problem}"
+        remedy = f"{self.command('up')} and {self.command('park')} rewrite a pool's records; delete any other record"
+        return Alert(f"damage/{subject}", what, self.time(self.now), "running resources keep billing", remedy)

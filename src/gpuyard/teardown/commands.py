@@ -1,4 +1,7 @@
-"""What a person can ask of a cluster. Each runs under the lease, and leaves any waiting to the passes."""
+"""The changes that a user can ask for: up, park, hold and release.
+
+Each runs under the lease and returns at once. Later passes finish whatever takes time.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ from gpuyard.state.records import (
 from gpuyard.state.table import Records
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.decide import block_stop_time
-from gpuyard.teardown.observe import reconcile
+from gpuyard.teardown.observe import match_state_to_group
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.scheduler import SchedulerTypes, no_isolation, observe_all, read_workload
 from gpuyard.teardown.spend import accrue
@@ -42,6 +45,7 @@ class NotYetError(OperationError):
 
 
 def require_room_under_cap(policy: Policy, records: Records, now: float) -> None:
+    """Raises an error if the month's spend has reached the cap."""
     spend = records.get(Spend, CLUSTER) if policy.monthly_cap_usd and not policy.dry_run else None
     if spend and (spent := accrue(spend, spend.hourly_usd, now).usd) >= (policy.monthly_cap_usd or 0):
         raise OperationError(
@@ -51,6 +55,7 @@ def require_room_under_cap(policy: Policy, records: Records, now: float) -> None
 
 
 def require_no_live_job(cluster: ClusterId, workload: Workload) -> None:
+    """Raises an error if any job is waiting or running."""
     for job in workload.jobs:
         cancel = f"gpuyard cancel {cluster.name} {job.name} --region {cluster.region}"
         raise OperationError(
@@ -60,7 +65,7 @@ def require_no_live_job(cluster: ClusterId, workload: Workload) -> None:
 
 @dataclass
 class Commands:
-    """The changes that a person can make to a cluster within one lease."""
+    """The changes that a user can make to a cluster within one lease."""
 
     clients: ClusterClients
     schedulers: SchedulerTypes
@@ -79,15 +84,17 @@ class Commands:
         return {group.pool: group for group in self.clients.groups.find_all()}
 
     def workload(self, *, pools_only: bool = False) -> Workload:
+        """Reads the cluster's jobs, and raises an error if a backend cannot be asked."""
         workload = read_workload(self.schedulers, self.clients, self.records, self.now, pools_only=pools_only)
         return workload.checked_for_command()
 
     def _state(self, pool: str) -> PoolState:
-        """A person's command may write over a damaged record, which a pass never does."""
+        """Returns the pool's state. A damaged record counts as missing: a command may overwrite it, unlike a pass."""
         group = self.groups.get(pool) or Group("", pool, 0, [])
-        return reconcile(pool, self.records.get_if_readable(PoolState, pool), group, self.now)
+        return match_state_to_group(pool, self.records.get_if_readable(PoolState, pool), group, self.now)
 
     def other_operation(self) -> Operation | None:
+        """Returns the operation that another command has in progress, if any."""
         operation = current_operation(self.records, self.lease.clock.now())
         own = self.own_operation
         return None if operation and own and operation.holder == own.holder else operation
@@ -97,22 +104,26 @@ class Commands:
             raise NotYetError(f"`gpuyard {other.command}` is changing the cluster")
 
     def begin_operation(self, command: str) -> Operation:
+        """Records that this command is changing the cluster's stacks. See `gpuyard.state.operation`."""
         self.require_no_other_operation()
         self.lease.require()
         return begin_operation(self.records, command, self.lease.clock.now())
 
     def record_pools(self) -> None:
-        """Gives each pool a record that fits its group."""
+        """Saves a record for each pool that matches its Auto Scaling group."""
         for pool in self.groups:
             self.records.save(self._state(pool))
 
     def keep_new_pools_parked(self, pools: Collection[str]) -> None:
-        """The compute stack starts each pool that has no record. `up` and `run` start only what they have priced."""
+        """Records new pools as parked, because the compute stack starts any pool that has no record.
+
+        `up` and `run` must start only the pools whose price they have shown.
+        """
         for pool in sorted({*pools} - {*self.records.names(PoolState)}):
-            self.records.save(PoolState(pool, "parked", self.now, "built, and not yet asked for", "deploy"))
+            self.records.save(PoolState(pool, "parked", self.now, "created, but not yet started", "deploy"))
 
     def ended_reservation(self, pool: str, purchase: str, reservation_id: str | None) -> str | None:
-        """Why the pool cannot start, if its reservation or Capacity Block is over."""
+        """Returns why the pool cannot start if its reservation or Capacity Block is over, and otherwise None."""
         if reservation_id is None:
             return None
         block = self.clients.reservations.find(reservation_id)
@@ -129,6 +140,7 @@ class Commands:
         return None
 
     def up(self, sizes: Mapping[str, int]) -> list[str]:
+        """Starts or resizes each pool to its number of nodes, and returns a line about each for the user."""
         if (release := self.records.get(Release, CLUSTER)) and release.under_way:
             raise NotYetError("a release is under way")
         self.require_no_other_operation()
@@ -151,7 +163,7 @@ class Commands:
                 pools.append(settings)
         if any(not settings.prepaid for settings in pools):
             require_room_under_cap(self.policy, self.records, self.now)
-        # One pool's trouble does not keep the others down.
+        # A pool that cannot start does not prevent the others from starting.
         started = [self._start(settings, sizes[settings.name]) for settings in pools]
         if refused:
             raise OperationError("\n".join([*started, *refused]))
@@ -166,9 +178,9 @@ class Commands:
             self.records.save(state.parked(self.now, "block-start", AWAITING_BLOCK))
             return f"{pool} will start when its Capacity Block begins, at {time_text(block.starts_at)}."
         if state.mode != "up":
-            state = state.started(self.now, "started by hand")
+            state = state.started(self.now, "started manually")
         else:
-            # Asking for a pool is a sign of wanting it, and added nodes get their time to boot.
+            # Running `up` restarts the idle timer, and added nodes get the full time to boot.
             state = replace(state, active_at=self.now, decision=None)
             if nodes > group.desired:
                 state = replace(state, short_since=self.now, grown_at=self.now)
@@ -178,43 +190,44 @@ class Commands:
         return f"{pool} has asked for {count(nodes, 'node')}."
 
     def park(self, pools: Collection[str], *, at_once: bool = False) -> None:
+        """Asks the pools' nodes to save their work, so that a pass can park them. `at_once` gives no grace period."""
         deadline = self.now + (0 if at_once else self.policy.checkpoint_grace)
         for pool in pools:
             state = self._state(pool)
-            # A stop for idleness is taken over, so that a later hold does not call this one off.
+            # Take over a stop for idleness, because a later hold would cancel that, and must not cancel this one.
             if state.mode == "up" or (state.stop and (deadline < state.stop.deadline or state.cause == "idle")):
-                state = state.stopping(Decision("stop", "parked by hand", None, "hand", self.now), deadline)
+                state = state.stopping(Decision("stop", "parked manually", None, "hand", self.now), deadline)
             elif state.cause in TEMPORARY_CAUSES:
-                state = state.parked(self.now, "hand", "parked by hand")
+                state = state.parked(self.now, "hand", "parked manually")
             elif state.awaits_import:
-                # The cause stays, since it says that no node has written to Lustre.
-                state = state.parked(self.now, "deploy", "parked by hand before it had started")
+                # Keep the cause `deploy`, which records that no node has written to Lustre.
+                state = state.parked(self.now, "deploy", "parked manually before it had started")
             self.records.save(state)
 
     def end_warm_pools(self) -> None:
-        """Stops whatever jobs that have ended have left billing outside the pools."""
+        """Stops anything outside the pools that finished jobs have left billing, such as a SageMaker warm pool."""
         schedulers = [kind(self.clients, self.records, self.now) for kind in self.schedulers]
         observe_all(schedulers).checked_for_command()
         for scheduler in schedulers:
             scheduler.stop_billing(None, no_isolation)
 
     def hold(self, pools: Collection[str], seconds: float) -> dict[str, PoolState]:
-        """Replaces any earlier hold, so a length of zero lifts it."""
+        """Holds the pools for this long, and returns their states. It replaces any earlier hold, so zero lifts one."""
         states = {}
         for pool in pools:
             state = self._state(pool)
             if seconds and state.stop and state.cause == "idle":
                 state = replace(state, mode="up", stop=None, cause=None, reason="held while it was being stopped")
-            # The last decision's forecast knew nothing of this hold.
+            # Drop the last decision, whose forecast does not include this hold.
             states[pool] = replace(state, hold_until=self.now + seconds, decision=None)
             self.records.save(states[pool])
         return states
 
     def abandon_release(self) -> None:
-        """Ends a release that only meets errors, without waiting for its time limit."""
+        """Ends a release that keeps failing, without waiting for its timeout."""
         release = self.records.get(Release, CLUSTER)
         if release and release.under_way and release.phase != "restoring":
-            problem = "it kept meeting errors, and a command was waiting for it"
+            problem = "it kept failing, and a command was waiting for it"
             self.records.save(
                 replace(
                     release,
@@ -229,6 +242,11 @@ class Commands:
             )
 
     def release(self, *, waive: bool = False, export_again: bool = False, at_once: bool = False) -> None:
+        """Parks every pool and begins a release, which the passes then carry out.
+
+        `waive` deletes Lustre without proof of export. `export_again` ignores the export failures logged so far.
+        `at_once` gives the nodes no time to save their work.
+        """
         earlier = self.records.get_if_readable(Release, CLUSTER)
         if earlier and earlier.phase == "restoring":
             raise NotYetError("an earlier release is being undone")

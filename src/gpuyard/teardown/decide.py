@@ -1,4 +1,4 @@
-"""What to do with a pool, and why. Pure: plain data and a time in, a decision out."""
+"""Decides what to do with a pool, and why, by the six rules in docs/teardown.md. It makes no AWS calls."""
 
 from __future__ import annotations
 
@@ -19,23 +19,25 @@ _BLOCK_MARGIN = 3 * MINUTE
 
 @dataclass(frozen=True)
 class Situation:
+    """Everything that the rules know about one pool at one moment."""
+
     now: float
     policy: Policy
     settings: PoolSettings
     state: PoolState
     facts: PoolFacts
     block: Reservation | None = None
-    # When spending reaches the cap at the present rate; in the past if it has.
+    # When spending reaches the monthly cap at the present rate. It is in the past if the cap has been reached.
     cap_at: float | None = None
-    # What EC2 answered to a launch that failed.
+    # EC2's error message for the latest failed launch.
     launch_failure: str | None = None
     # What the pool's jobs need, if it has any that have not ended.
     demand: Demand | None = None
     # False if the pool's job cannot be read, or is being cancelled.
     surely_no_job: bool = True
-    # The reservation of a pool that is bought that way, while the pool is up.
+    # The pool's Capacity Reservation, if it has one and is up. `block` is the same for a Capacity Block.
     reservation: Reservation | None = None
-    # Why EC2's metrics do not show the unreadable nodes idle, once they have been asked.
+    # Why EC2's metrics do not prove the unreadable nodes idle. It is None if they do, or were not read.
     metrics_doubt: str | None = None
     # Why no pool may be woken at present.
     start_obstacle: str | None = None
@@ -43,11 +45,12 @@ class Situation:
 
     @property
     def prepaid(self) -> bool:
-        """Nodes that outlive their reservation bill like any others."""
+        """Whether the nodes are paid for in advance. Nodes that outlive their reservation bill on demand."""
         return self.settings.prepaid and not any(each and each.ended for each in (self.reservation, self.block))
 
     @property
     def capped(self) -> bool:
+        """Whether the monthly cap has been reached."""
         return self.cap_at is not None and self.now >= self.cap_at
 
     @property
@@ -59,7 +62,7 @@ class Situation:
 
     @property
     def first_start_called_off(self) -> str | None:
-        """Why a pool that waits for Lustre's import waits no longer. Its start would come when nobody expects it."""
+        """Why a pool stops waiting for Lustre's import, if it does. A late start would come when nobody expects it."""
         if self.import_failed:
             return "Lustre's import failed"
         if self.capped and not self.prepaid:
@@ -75,7 +78,7 @@ class Situation:
 
     @property
     def metrics_may_decide(self) -> bool:
-        """Whether nothing but the unreadable nodes keeps the pool, and they have done so for `unknown_after`."""
+        """Whether only unreadable nodes keep the pool up, and have done so for `unknown_after`."""
         policy, state = self.policy, self.state
         if not self.missing_telemetry or policy.unknown_after is None or policy.idle_after is None or self.prepaid:
             return False
@@ -83,48 +86,58 @@ class Situation:
             state.mode == "up"
             and self.surely_no_job
             and not (held(self) or in_use(self))
-            and self.now >= self.blind_since + policy.unknown_after
+            and self.now >= self.unreadable_since + policy.unknown_after
             and self.now >= self.idle_since + policy.idle_after
         )
 
     @property
-    def blind_since(self) -> float:
+    def unreadable_since(self) -> float:
+        """When the pool's current gap in telemetry began."""
         return self.state.blind_since or self.boot_ends_at
 
     @property
     def unreadable_due(self) -> float | None:
-        """When a pool that EC2's metrics show idle is stopped."""
+        """When rule 5 stops a pool that EC2's metrics show idle."""
         since = self.state.idle_by_metrics_since
         return None if since is None else since + warning_lead(self.policy.unknown_after)
 
     @property
     def idle_since(self) -> float:
+        """When the pool last worked or finished booting, whichever is later."""
         return max(self.state.active_at or 0, self.state.whole_at or self.boot_ends_at)
 
     @property
     def boot_ends_at(self) -> float:
+        """When a pool that is not yet fully ready stops counting as booting."""
         return self.state.up_since + (self.policy.start_timeout or DEFAULT_START_TIMEOUT)
 
     @property
     def missing_telemetry(self) -> str | None:
-        # With rule 3 off, nothing else stands between a pool that cannot reach the table and being called idle.
-        never_heard = self.policy.start_timeout is None and self.state.whole_at is None and self.facts.unheard
-        return self.facts.missing_telemetry or (f"{self.facts.unheard} has never reported" if never_heard else None)
+        """Why it is unknown whether the pool is working, or None if that is known."""
+        # Rule 3 handles nodes that cannot reach the table. If it is switched off, they must not be taken for idle.
+        never_reported = (
+            self.policy.start_timeout is None and self.state.whole_at is None and self.facts.unreported_node
+        )
+        return self.facts.missing_telemetry or (
+            f"{self.facts.unreported_node} has never reported" if never_reported else None
+        )
 
     @property
     def idle_due(self) -> float | None:
+        """When rule 6 parks the pool if it stays idle, or None if `idle_after` is `never`."""
         limit = self.policy.idle_after
         if limit is not None and self.demand and self.demand.stall_timeout:
             limit += self.demand.stall_timeout
-        # No warning goes out during a blind spell, so one is due after it.
+        # No warning is sent during a gap in telemetry, so leave time for one after the gap.
         return None if limit is None else max(self.idle_since + limit, self.state.sighted_at + warning_lead(limit))
 
     @property
     def shortage_due(self) -> float | None:
+        """When rule 3 parks the pool if it stays short of nodes, or None if that rule does not apply."""
         timeout = self.policy.start_timeout
         if self.state.short_since is None or timeout is None:
             return None
-        # A pause in someone's work on the nodes that are there is not yet "no work".
+        # Someone may be working on the nodes that did start, and a short pause in that work must not park them.
         quiet = min(timeout, self.policy.idle_after or timeout)
         return max(
             self.state.short_since + timeout,
@@ -133,6 +146,7 @@ class Situation:
         )
 
     def limits(self) -> Iterator[Upcoming]:
+        """Yields the hard limits of rule 1, each with the time at which it is reached."""
         if self.block and self.block.ends_at != float("inf"):
             yield Upcoming("block-end", block_stop_time(self.block, self.policy))
         if self.cap_at is not None and not self.prepaid:
@@ -142,10 +156,12 @@ class Situation:
 
 
 def block_stop_time(block: Reservation, policy: Policy) -> float:
+    """Returns when a pool must begin to stop, so that its work is saved before EC2 reclaims the Capacity Block."""
     return block.reclaimed_at - policy.checkpoint_grace - _BLOCK_MARGIN
 
 
 def decide(situation: Situation) -> Decision:
+    """Returns the decision for a pool. The six rules apply only to a pool that is up."""
     if situation.state.mode == "parked":
         decision = _while_parked(situation)
         if situation.start_delayed_since is not None:
@@ -153,132 +169,167 @@ def decide(situation: Situation) -> Decision:
     elif situation.state.mode == "stopping":
         decision = _while_stopping(situation)
     else:
-        decision = next(filter(None, (rule(situation) for rule in RULES)), None) or _not_yet(situation)
+        decision = next(filter(None, (rule(situation) for rule in RULES)), None) or _keep_until_idle(situation)
         if decision.action in ("keep", "alert"):
             decision = replace(decision, upcoming=sorted(_upcoming(situation), key=lambda upcoming: upcoming.at))
     return replace(decision, at=situation.now)
 
 
-def limit_reached(it: Situation) -> Decision | None:
-    for limit in it.limits():
-        if it.now >= limit.at:
-            return Decision("stop", _limit_reason(it, limit.cause), 1, limit.cause)
+def limit_reached(situation: Situation) -> Decision | None:
+    """Rule 1: stops the pool at the monthly cap, at `max_uptime`, or before its Capacity Block ends."""
+    for limit in situation.limits():
+        if situation.now >= limit.at:
+            return Decision("stop", _limit_reason(situation, limit.cause), rule=1, cause=limit.cause)
     return None
 
 
-def _limit_reason(it: Situation, cause: Cause) -> str:
+def _limit_reason(situation: Situation, cause: Cause) -> str:
     if cause == "cap":
-        return f"the monthly cap of ${it.policy.monthly_cap_usd:,.0f} is reached"
+        return f"the monthly cap of ${situation.policy.monthly_cap_usd:,.0f} is reached"
     if cause == "uptime":
-        return f"max_uptime of {duration_text(it.policy.max_uptime or 0)} is reached"
-    return f"EC2 reclaims its Capacity Block at {time_text(it.block.reclaimed_at if it.block else it.now)}"
+        return f"max_uptime of {duration_text(situation.policy.max_uptime or 0)} is reached"
+    reclaimed_at = situation.block.reclaimed_at if situation.block else situation.now
+    return f"EC2 reclaims its Capacity Block at {time_text(reclaimed_at)}"
 
 
-def held(it: Situation) -> Decision | None:
-    if isinstance(it.state, SubstitutePoolState):
-        return Decision("keep", "its record cannot be read and may have a hold, so only rule 1 applies", 2)
-    if it.now < it.state.hold_until:
-        return Decision("keep", f"held until {time_text(it.state.hold_until)}", 2)
+def held(situation: Situation) -> Decision | None:
+    """Rule 2: keeps the pool while it has a hold, or while its record is unreadable and so may have one."""
+    if isinstance(situation.state, SubstitutePoolState):
+        return Decision("keep", "its record cannot be read and may have a hold, so only rule 1 applies", rule=2)
+    if situation.now < situation.state.hold_until:
+        return Decision("keep", f"held until {time_text(situation.state.hold_until)}", rule=2)
     return None
 
 
-def short_of_nodes(it: Situation) -> Decision | None:
-    due, facts = it.shortage_due, it.facts
-    if due is None or it.now < due or facts.work or facts.missing_telemetry:
+def short_of_nodes(situation: Situation) -> Decision | None:
+    """Rule 3: parks a pool that has lacked healthy nodes for `start_timeout`, and is doing no work."""
+    due, facts = situation.shortage_due, situation.facts
+    if due is None or situation.now < due or facts.work or facts.missing_telemetry:
         return None
-    answers = "; ".join(filter(None, (it.launch_failure, facts.boot_failure))) or "the others have not reported"
-    waited = duration_text(it.now - (it.state.short_since or it.now))
+    details = "; ".join(filter(None, (situation.launch_failure, facts.boot_failure))) or "the others have not reported"
+    waited = duration_text(situation.now - (situation.state.short_since or situation.now))
     return _park_unless_prepaid(
-        it, f"only {facts.ready} of {facts.desired} nodes are ready after {waited}: {answers}", 3, "shortage"
+        situation,
+        f"only {facts.ready} of {facts.desired} nodes are ready after {waited}: {details}",
+        rule=3,
+        cause="shortage",
     )
 
 
-def in_use(it: Situation) -> Decision | None:
-    if it.facts.work:
-        return Decision("keep", f"active on {it.facts.work}", 4)
-    if it.state.whole_at is None and it.now < it.boot_ends_at:
-        return Decision("keep", f"still booting: {it.facts.ready} of {it.facts.desired} nodes are ready", 4)
-    if it.policy.keep_warm and (end := it.policy.keep_warm.end_of_span(it.now)):
-        return Decision("keep", f"inside keep_warm until {time_text(end)}", 4)
+def in_use(situation: Situation) -> Decision | None:
+    """Rule 4: keeps a pool that is working, is still booting, or is inside its `keep_warm` hours."""
+    if situation.facts.work:
+        return Decision("keep", f"active on {situation.facts.work}", rule=4)
+    if situation.state.whole_at is None and situation.now < situation.boot_ends_at:
+        return Decision(
+            "keep", f"still booting: {situation.facts.ready} of {situation.facts.desired} nodes are ready", rule=4
+        )
+    if situation.policy.keep_warm and (end := situation.policy.keep_warm.end_of_span(situation.now)):
+        return Decision("keep", f"inside keep_warm until {time_text(end)}", rule=4)
     return None
 
 
-def unknown(it: Situation) -> Decision | None:
-    if not it.missing_telemetry:
+def unknown(situation: Situation) -> Decision | None:
+    """Rule 5: keeps a pool with an unreadable node and alerts, until EC2's metrics show the pool idle."""
+    if not situation.missing_telemetry:
         return None
-    if it.unreadable_due is not None and it.now >= it.unreadable_due:
-        length = duration_text(it.now - it.blind_since)
+    if situation.unreadable_due is not None and situation.now >= situation.unreadable_due:
+        length = duration_text(situation.now - situation.unreadable_since)
         return Decision(
-            "stop", f"unreadable for {length}, and idle by EC2's metrics: {it.missing_telemetry}", 5, "idle"
+            "stop",
+            f"unreadable for {length}, and idle by EC2's metrics: {situation.missing_telemetry}",
+            rule=5,
+            cause="idle",
         )
     return Decision(
-        "alert", "; ".join(filter(None, (f"no data is never idle: {it.missing_telemetry}", it.metrics_doubt))), 5
+        "alert",
+        "; ".join(
+            filter(None, (f"missing data never counts as idle: {situation.missing_telemetry}", situation.metrics_doubt))
+        ),
+        rule=5,
     )
 
 
-def idle(it: Situation) -> Decision | None:
-    if it.idle_due is None or it.now < it.idle_due:
+def idle(situation: Situation) -> Decision | None:
+    """Rule 6: parks a pool that has been idle for `idle_after`."""
+    if situation.idle_due is None or situation.now < situation.idle_due:
         return None
-    reason = f"idle for {duration_text(it.now - it.idle_since)}"
-    if it.demand and it.facts.ready < it.demand.nodes:
-        # The job is not to be stopped for waiting, whichever of the two clocks runs out first.
+    reason = f"idle for {duration_text(situation.now - situation.idle_since)}"
+    if situation.demand and situation.facts.ready < situation.demand.nodes:
+        # Report a shortage even if `idle_after` runs out first, so that the waiting job is retried and not stopped.
         return _park_unless_prepaid(
-            it, f"{reason} with {it.facts.ready} of {it.demand.nodes} nodes ready", 6, "shortage"
+            situation,
+            f"{reason} with {situation.facts.ready} of {situation.demand.nodes} nodes ready",
+            rule=6,
+            cause="shortage",
         )
-    return _park_unless_prepaid(it, reason, 6, "idle")
+    return _park_unless_prepaid(situation, reason, rule=6, cause="idle")
 
 
-# The first that applies wins.
+# The rules in order. The first that returns a decision wins.
 RULES: tuple[Callable[[Situation], Decision | None], ...] = (limit_reached, held, short_of_nodes, in_use, unknown, idle)
 
 
-def _park_unless_prepaid(it: Situation, reason: str, rule: int, cause: Cause) -> Decision:
-    return Decision("alert" if it.prepaid else "park", reason, rule, cause)
+def _park_unless_prepaid(situation: Situation, reason: str, rule: int, cause: Cause) -> Decision:
+    """Parks the pool, or only alerts if it is prepaid, because parking would then save nothing."""
+    return Decision("alert" if situation.prepaid else "park", reason, rule, cause)
 
 
-def _not_yet(it: Situation) -> Decision:
-    limit = "never" if it.policy.idle_after is None else duration_text(it.policy.idle_after)
-    return Decision("keep", f"idle for {duration_text(it.now - it.idle_since)}, and idle_after is {limit}")
+def _keep_until_idle(situation: Situation) -> Decision:
+    limit = "never" if situation.policy.idle_after is None else duration_text(situation.policy.idle_after)
+    return Decision(
+        "keep", f"idle for {duration_text(situation.now - situation.idle_since)}, and idle_after is {limit}"
+    )
 
 
-def _upcoming(it: Situation) -> Iterator[Upcoming]:
-    yield from it.limits()
-    if it.unreadable_due is not None:
-        yield Upcoming("idle", it.unreadable_due)
-    if it.prepaid or it.facts.work or it.missing_telemetry or isinstance(it.state, SubstitutePoolState):
+def _upcoming(situation: Situation) -> Iterator[Upcoming]:
+    """Yields each event that will stop the pool if nothing changes."""
+    yield from situation.limits()
+    if situation.unreadable_due is not None:
+        yield Upcoming("idle", situation.unreadable_due)
+    if (
+        situation.prepaid
+        or situation.facts.work
+        or situation.missing_telemetry
+        or isinstance(situation.state, SubstitutePoolState)
+    ):
         return
-    not_before = max(it.now, it.state.hold_until)
-    if it.shortage_due is not None:
-        yield Upcoming("shortage", max(it.shortage_due, not_before))
-    if it.idle_due is not None:
-        due: float | None = max(it.idle_due, not_before)
-        if due and it.policy.keep_warm:
-            due = it.policy.keep_warm.first_moment_outside(due)
+    not_before = max(situation.now, situation.state.hold_until)
+    if situation.shortage_due is not None:
+        yield Upcoming("shortage", max(situation.shortage_due, not_before))
+    if situation.idle_due is not None:
+        due: float | None = max(situation.idle_due, not_before)
+        if due and situation.policy.keep_warm:
+            due = situation.policy.keep_warm.first_moment_outside(due)
         if due:
             yield Upcoming("idle", due)
 
 
-def _while_stopping(it: Situation) -> Decision:
-    state = it.state
+def _while_stopping(situation: Situation) -> Decision:
+    """Parks a stopping pool once its nodes have saved their work, or the deadline has passed."""
+    state = situation.state
     cause = state.cause or "hand"
     rule = None if cause in ASKED_FOR else 5 if cause == "idle" else 1
-    if state.stop is None or it.facts.unsaved == 0 or it.now >= state.stop.deadline:
+    if state.stop is None or situation.facts.unsaved == 0 or situation.now >= state.stop.deadline:
         return Decision("park", state.reason, rule, cause)
-    reason = f"{state.reason}; waiting for {it.facts.unsaved} of the nodes to save their work"
+    reason = f"{state.reason}; waiting for {situation.facts.unsaved} of the nodes to save their work"
     return Decision("keep", reason, rule, cause, upcoming=[Upcoming(cause, state.stop.deadline)])
 
 
-def _while_parked(it: Situation) -> Decision:
-    if it.state.awaits_import and not it.first_start_called_off:
+def _while_parked(situation: Situation) -> Decision:
+    """Wakes a parked pool for its first start, for a job that is waiting, or when its Capacity Block begins."""
+    if situation.state.awaits_import and not situation.first_start_called_off:
         return Decision("wake", "first deployed")
-    if it.state.cause == "shortage" and it.retry_at is not None and not it.capped:
-        if it.now >= it.retry_at:
-            return Decision("wake", "a job waits for it")
-        return Decision("keep", f"parked: {it.state.reason}", upcoming=[Upcoming("retry", it.retry_at)])
-    if it.state.cause != "block-start" or it.block is None:
-        return Decision("keep", f"parked: {it.state.reason}")
-    if it.block.state == "active" and it.now < block_stop_time(it.block, it.policy):
+    if situation.state.cause == "shortage" and situation.retry_at is not None and not situation.capped:
+        if situation.now >= situation.retry_at:
+            return Decision("wake", "a job is waiting for it")
+        return Decision("keep", f"parked: {situation.state.reason}", upcoming=[Upcoming("retry", situation.retry_at)])
+    if situation.state.cause != "block-start" or situation.block is None:
+        return Decision("keep", f"parked: {situation.state.reason}")
+    if situation.block.state == "active" and situation.now < block_stop_time(situation.block, situation.policy):
         return Decision("wake", "its Capacity Block has begun")
-    if it.block.ahead:
-        return Decision("keep", f"parked: {it.state.reason}", upcoming=[Upcoming("block-start", it.block.starts_at)])
-    return Decision("alert", f"its Capacity Block is {it.block.state} and cannot be used", cause="block-end")
+    if situation.block.ahead:
+        return Decision(
+            "keep", f"parked: {situation.state.reason}", upcoming=[Upcoming("block-start", situation.block.starts_at)]
+        )
+    return Decision("alert", f"its Capacity Block is {situation.block.state} and cannot be used", cause="block-end")

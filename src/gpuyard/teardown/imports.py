@@ -1,7 +1,7 @@
-"""Whether Lustre shows all the files that are in S3.
+"""Finds out whether Lustre has imported the list of files from S3.
 
-FSx imports a link's listing in a task that begins only after CloudFormation has finished with the link. A job that
-started before its end would train on part of a dataset, or find no checkpoint.
+FSx imports each data repository association in a task that begins only after CloudFormation has created the
+association. A job that started before the task's end would train on part of a dataset, or find no checkpoint.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ from gpuyard.aws.fsx import Association, FileSystems, Task
 from gpuyard.state.records import LustreState
 from gpuyard.util.durations import MINUTE
 
-# FSx's guide says that the task starts once the link is available. This bounds the wait for one that is never listed.
-# It counts from the request for the link, and so must cover the minutes that FSx takes to create that.
+# FSx's guide says that the task starts once the association is available. This timeout covers a task that is never
+# listed. It counts from the request for the association, so it includes the minutes that FSx takes to create one.
 _TASK_APPEARS_WITHIN = 45 * MINUTE
 
 
 @dataclass(frozen=True)
 class ImportStatus:
-    # The file system's record, with what has been learnt.
+    """The state of a file system's import: in progress, failed or complete."""
+
+    # The file system's record, updated with the import's result.
     lustre: LustreState
     waiting_for: str | None = None
 
@@ -34,28 +36,38 @@ class ImportStatus:
         return self.waiting_for or self.problem
 
 
-def pending_links(lustre: LustreState, links: Sequence[Association]) -> list[Association]:
-    return [link for link in links if link.id not in lustre.imported_links]
+def pending_links(lustre: LustreState, associations: Sequence[Association]) -> list[Association]:
+    """Returns the data repository associations whose import has neither succeeded nor been accepted."""
+    return [association for association in associations if association.id not in lustre.imported_links]
 
 
-def broken_link(links: Sequence[Association]) -> Association | None:
-    return next((link for link in links if link.lifecycle in ("FAILED", "MISCONFIGURED")), None)
+def broken_link(associations: Sequence[Association]) -> Association | None:
+    """Returns the first data repository association that has failed or is misconfigured."""
+    return next(
+        (association for association in associations if association.lifecycle in ("FAILED", "MISCONFIGURED")), None
+    )
 
 
-def import_status(file_systems: FileSystems, lustre: LustreState, links: Sequence[Association]) -> ImportStatus:
-    if not (pending := pending_links(lustre, links)):
-        # A link whose import failed may have been removed since.
+def import_status(file_systems: FileSystems, lustre: LustreState, associations: Sequence[Association]) -> ImportStatus:
+    """Reads FSx's import tasks, and returns the state of the import."""
+    if not (pending := pending_links(lustre, associations)):
+        # An association whose import failed may have been removed since, so clear the problem.
         return ImportStatus(replace(lustre, import_problem="", import_retry_id=None))
-    # A task does not name its link, so tasks and links are matched by their age and their number.
-    oldest = max(link.age for link in pending) + MINUTE
+    # A task does not name its association, so the two are matched by age and by count.
+    oldest = max(association.age for association in pending) + MINUTE
     tasks = [task for task in file_systems.tasks(lustre.file_system_id) if task.is_import and task.age <= oldest]
     if running := next((task for task in tasks if task.is_running), None):
         return ImportStatus(lustre, f"Lustre is importing the list of files from S3 ({running.id})")
     if len(tasks) < len(pending):
-        if any(link.lifecycle == "CREATING" or link.age < _TASK_APPEARS_WITHIN for link in pending):
+        if any(
+            association.lifecycle == "CREATING" or association.age < _TASK_APPEARS_WITHIN for association in pending
+        ):
             return ImportStatus(lustre, "Lustre has not begun to import the list of files from S3")
         if broken := broken_link(pending):
-            problem = f"The link of /fsx/{broken.folder} is {broken.lifecycle}, and FSx lists no import from S3 for it"
+            problem = (
+                f"The data repository association of /fsx/{broken.folder} is {broken.lifecycle}, "
+                "and FSx lists no import from S3 for it"
+            )
             return ImportStatus(replace(lustre, import_problem=problem))
     retry = next((task for task in tasks if task.id == lustre.import_retry_id), None)
     # A retry takes the place of the tasks before it.
@@ -64,11 +76,17 @@ def import_status(file_systems: FileSystems, lustre: LustreState, links: Sequenc
         return ImportStatus(replace(lustre, import_problem=_failure_text(failed)))
     if lustre.import_problem and retry is None:
         return ImportStatus(lustre)
-    return ImportStatus(as_imported(lustre, links))
+    return ImportStatus(as_imported(lustre, associations))
 
 
-def as_imported(lustre: LustreState, links: Sequence[Association]) -> LustreState:
-    return replace(lustre, imported_links=sorted(link.id for link in links), import_problem="", import_retry_id=None)
+def as_imported(lustre: LustreState, associations: Sequence[Association]) -> LustreState:
+    """Returns the record with all these data repository associations marked as imported."""
+    return replace(
+        lustre,
+        imported_links=sorted(association.id for association in associations),
+        import_problem="",
+        import_retry_id=None,
+    )
 
 
 def _failure_text(task: Task) -> str:

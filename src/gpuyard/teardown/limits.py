@@ -1,4 +1,4 @@
-"""The teardown function's size, apart from its code so that synthesis need not import boto3."""
+"""The teardown Lambda's timeout and memory. They are separate from its code, so that synthesis needs no boto3."""
 
 TIMEOUT_SECONDS = 45
 MEMORY_MIB = 1024

@@ -1,4 +1,4 @@
-"""What each pass does for the file system outside a release: it follows writers, imports and automatic export."""
+"""Watches the file system outside a release: its writers, its import and its automatic export."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ _NEVER_RAN = ("deploy", "block-start")
 
 @dataclass
 class LustreWatch:
+    """One pass's checks of the Lustre file system."""
+
     file_systems: FileSystems
     records: Records
     now: float
-    # None if the stacks could not be read.
+    # The Lustre stack. It is None if there is none, or if the stacks could not be read.
     stack: Stack | None
 
     @property
@@ -34,8 +36,8 @@ class LustreWatch:
         return self.records.get_if_readable(LustreState, CLUSTER)
 
     @cached_property
-    def _links(self) -> list[Association] | None:
-        """None while a deploy or a release is changing them."""
+    def _associations(self) -> list[Association] | None:
+        """The data repository associations, or None while a deploy or a release is changing them."""
         release = self.records.get_if_readable(Release, CLUSTER)
         if self._lustre is None or self.stack is None or (release and release.under_way):
             return None
@@ -44,14 +46,16 @@ class LustreWatch:
         return self.file_systems.associations(self._lustre.file_system_id)
 
     def follow_import(self, *, save: bool) -> ImportStatus | None:
-        if (lustre := self._lustre) is None or self._links is None:
+        """Returns the state of the import from S3, or None if it cannot be checked now."""
+        if (lustre := self._lustre) is None or self._associations is None:
             return None
-        status = import_status(self.file_systems, lustre, self._links)
+        status = import_status(self.file_systems, lustre, self._associations)
         if save and status.lustre != lustre:
             self.records.save(status.lustre)
         return status
 
     def follow_writers(self, groups: Sequence[Group], states: Collection[PoolState]) -> None:
+        """Records when something could last write to Lustre, and when the export queue was empty after that."""
         if (lustre := self._lustre) is None:
             return
         parked_at = max((state.since for state in states if state.cause not in _NEVER_RAN), default=0)
@@ -62,18 +66,22 @@ class LustreWatch:
         elif lustre.writer_seen_at is not None:
             watch_export_queue(self.file_systems, self.records, lustre, self.now)
         elif self.file_systems.writers(lustre.client_group_id):
-            # A client that is not a node. Once one has been seen, a release needs the whole proof.
+            # This client is not a node. Once one has been seen, a release needs the complete proof of export.
             self.records.save(replace(lustre, writer_seen_at=self.now))
 
     def keep_exports_on(self, lease: Lease, groups: Sequence[Group], texts: Alerts) -> Iterator[Alert]:
-        """Switches automatic export on, whoever or whatever left it off. Yields what people should be told."""
-        if (lustre := self._lustre) is None or self._links is None:
+        """Switches automatic export on wherever it is off, and yields alerts about export problems."""
+        if (lustre := self._lustre) is None or self._associations is None:
             return
-        links = proof.exporting_links(self._links)
-        problem = proof.unavailable_association(links)
+        associations = proof.exporting_associations(self._associations)
+        problem = proof.unavailable_association(associations)
         if problem and problem.lifecycle != "UPDATING" and any(group.desired for group in groups):
             yield texts.of_unavailable_association(problem)
-        for link in (link for link in links if not link.exports and link.lifecycle == "AVAILABLE"):
-            yield texts.of_export_switched_on(link.folder)
+        for association in (
+            association
+            for association in associations
+            if not association.exports and association.lifecycle == "AVAILABLE"
+        ):
+            yield texts.of_export_switched_on(association.folder)
             lease.require()
-            self.file_systems.set_exports(link, lustre.export_events)
+            self.file_systems.set_exports(association, lustre.export_events)

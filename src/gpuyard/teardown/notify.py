@@ -1,4 +1,4 @@
-"""Who has been told what: the notice on a pool's terminals, and the record of the alerts that were sent."""
+"""Writes the notice for a pool's nodes, and keeps the record of which alerts have been sent."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from gpuyard.teardown.alerts import Alert
 
 
 def update_notice(records: Records, state: PoolState, alerts: Sequence[Alert], nodes: int) -> None:
-    theirs = (alert for alert in alerts if alert.pool in (None, state.name) and state.mode != "parked")
+    """Saves the pool's stop request and the alerts for its terminals, if they have changed."""
+    for_pool = (alert for alert in alerts if alert.pool in (None, state.name) and state.mode != "parked")
     earlier = records.get_if_readable(PoolNotice, state.name) or PoolNotice(state.name)
-    messages = {alert.key: earlier.messages.get(alert.key) or alert.text for alert in theirs}
+    messages = {alert.key: earlier.messages.get(alert.key) or alert.text for alert in for_pool}
     if (notice := replace(earlier, stop=state.stop, messages=messages, nodes=nodes)) != earlier:
         records.save(notice)
 
 
-class Ledger:
-    """The record of the alerts that were sent and whose events still last, or could not be checked."""
+class AlertHistory:
+    """The alerts that have been sent. One is forgotten when its event is known to be over."""
 
     def __init__(
         self, records: Records, alerts: Sequence[Alert], unchecked_prefixes: Sequence[str], now: float
@@ -31,12 +32,13 @@ class Ledger:
         # The first release does not record when it sent an alert, which tells its keys from those written here.
         sent_by_first_release = set(self._earlier.keys) - set(self._earlier.sent_at)
         self._keys |= {alert.key for alert in alerts if alert.first_release_key in sent_by_first_release}
-        # The interval of an alert that it sent counts from now.
+        # The repeat interval of an alert that the first release sent counts from now.
         self._sent_at = {alert.key: now for alert in alerts if alert.repeat_after and alert.key in self._keys}
         self._sent_at |= {key: at for key, at in self._earlier.sent_at.items() if key in self._keys}
         self._first_release_keys = {alert.key: alert.first_release_key for alert in alerts if alert.first_release_key}
 
     def is_due(self, alert: Alert) -> bool:
+        """Whether the alert has never been sent, or is due to be repeated."""
         if alert.key not in self._keys:
             return True
         return alert.repeat_after is not None and self._now >= self._sent_at[alert.key] + alert.repeat_after
@@ -47,7 +49,7 @@ class Ledger:
             self._sent_at[alert.key] = self._now
 
     def save(self) -> None:
-        # So that the first release's Lambda does not send again what has been sent here.
+        # Also store the first release's keys, so that its Lambda does not send these alerts again.
         aliases = {alias: self._sent_at[key] for key, alias in self._first_release_keys.items() if key in self._sent_at}
         sent = replace(self._earlier, keys=sorted(self._keys | set(aliases)), sent_at=self._sent_at | aliases)
         if sent != self._earlier:

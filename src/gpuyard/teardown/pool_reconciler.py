@@ -15,7 +15,7 @@ from gpuyard.state.lease import Lease
 from gpuyard.state.records import CLUSTER, Decision, PoolSettings, PoolState, Release, SubstitutePoolState
 from gpuyard.state.table import Records
 from gpuyard.teardown.decide import Situation, decide
-from gpuyard.teardown.observe import observe_pool, reconcile
+from gpuyard.teardown.observe import match_state_to_group, observe_pool
 from gpuyard.teardown.pass_log import PassLog
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.scheduler import HandledPool
@@ -76,7 +76,7 @@ class PoolReconciler:
 
     def _situation(self, settings: PoolSettings, group: Group) -> Situation:
         cluster, name = self.cluster, settings.name
-        state = reconcile(name, self._pool_state(name), group, cluster.now)
+        state = match_state_to_group(name, self._pool_state(name), group, cluster.now)
         state, facts = observe_pool(state, group, cluster.reports, cluster.now)
         return Situation(
             cluster.now,
@@ -117,7 +117,7 @@ class PoolReconciler:
         with self.log.isolating(f"the pool {name}", f"pool/{name}/"):
             state = self.records.get(PoolState, name)
             if self.lease and substitute != unused:
-                # So that its clocks start afresh if the record is ever damaged again.
+                # Reset the substitute, so that its timers start again if the record is ever damaged again.
                 with self.log.isolating(f"the substitute record of {name}"):
                     self.records.save(unused)
             return state
@@ -133,7 +133,7 @@ class PoolReconciler:
         return situation
 
     def _with_metrics(self, situation: Situation) -> Situation:
-        """Asks EC2 about the nodes that cannot be read, once nothing else keeps their pool."""
+        """Adds what EC2's metrics show about the unreadable nodes, once nothing else keeps their pool up."""
         settings, state = situation.settings, situation.state
         if not situation.metrics_may_decide:
             return replace(situation, state=replace(state, idle_by_metrics_since=None))
@@ -148,9 +148,10 @@ class PoolReconciler:
         return replace(situation, state=replace(state, idle_by_metrics_since=since), metrics_doubt=doubt)
 
     def _act(self, lease: Lease, situation: Situation, decision: Decision, group: Group) -> PoolState:
+        """Carries out the decision, and returns the pool's new state."""
         state, action = situation.state, decision.action
         release = self.records.get(Release, CLUSTER) if action == "wake" else None
-        # A dry run holds back teardown's own ideas, not what a person has asked for.
+        # A dry run suppresses only teardown's own decisions, not what a user has asked for.
         asked_for = state.mode == "stopping" or state.awaits_import
         if (self.policy.dry_run and not asked_for) or (release and release.under_way):
             action = "keep"
@@ -165,12 +166,12 @@ class PoolReconciler:
             self.groups.resize(group, 0)
             state = state.parked(self.cluster.now, decision.cause or "hand", decision.reason)
         elif action == "wake":
-            # The group first: if this pass ends here the next sees a running pool, and the wake is not lost.
+            # Resize before saving: if this pass ends here, the next one sees a running pool, and the wake is not lost.
             lease.require()
             self.groups.resize(group, situation.demand.nodes if situation.demand else situation.settings.nodes)
             state = state.started(self.cluster.now, decision.reason)
         elif state.mode == "parked" and decision.cause == "block-end":
-            # It waits no longer, and so no longer holds up a release.
+            # The pool stops waiting for its Capacity Block, and so no longer prevents a release.
             state = state.parked(self.cluster.now, decision.cause, decision.reason)
         elif state.awaits_import and situation.first_start_called_off:
             state = state.parked(

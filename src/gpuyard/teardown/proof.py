@@ -1,4 +1,4 @@
-"""What must be true before a file system may be deleted. Pure."""
+"""The checks that make up the proof of export, without which no file system is deleted. They make no AWS calls."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from gpuyard.util.names import EXPORTED_FOLDERS
 
 
 def never_written(lustre: LustreState, reports: Reports) -> bool:
-    """Neither a pass nor a node's own report has ever shown a node beside this file system."""
+    """Whether no writer has been seen, by a pass or in a node's report, since the file system was created."""
     if lustre.writer_seen_at is not None or reports.damaged or not reports.readable:
         return False
     return all(report.at < lustre.created_at - HOUR for report in reports.by_instance.values())
 
 
-def exporting_links(links: Sequence[Association]) -> list[Association]:
-    return [link for link in links if link.folder in EXPORTED_FOLDERS]
+def exporting_associations(associations: Sequence[Association]) -> list[Association]:
+    """Returns the data repository associations of the folders that are exported to S3."""
+    return [association for association in associations if association.folder in EXPORTED_FOLDERS]
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ class UnavailableAssociation:
         return self.lifecycle in ("CREATING", "UPDATING")
 
     def __str__(self) -> str:
-        return f"the link of /fsx/{self.folder} to S3 is {self.lifecycle.lower()}"
+        return f"the data repository association of /fsx/{self.folder} is {self.lifecycle.lower()}"
 
 
-def unavailable_association(links: Sequence[Association]) -> UnavailableAssociation | None:
-    lifecycles = {link.folder: link.lifecycle for link in links}
+def unavailable_association(associations: Sequence[Association]) -> UnavailableAssociation | None:
+    """Returns the first exported folder whose data repository association is not available, if any."""
+    lifecycles = {association.folder: association.lifecycle for association in associations}
     for folder in EXPORTED_FOLDERS:
         if (lifecycle := lifecycles.get(folder, "MISSING")) != "AVAILABLE":
             return UnavailableAssociation(folder, lifecycle)
@@ -48,7 +50,7 @@ def unavailable_association(links: Sequence[Association]) -> UnavailableAssociat
 
 
 def task_problem(task: ExportTask) -> str | None:
-    """For a task that has ended."""
+    """Returns why a finished export task is no proof of export, or None if it exported every file."""
     if task.lifecycle == "SUCCEEDED" and not task.failed_files:
         return None
     return f"the export task {task.lifecycle.lower()} with {task.failed_files or 0} failed files. {task.message}".strip(
@@ -62,4 +64,5 @@ def still_proved(lustre: LustreState) -> bool:
 
 
 def is_cleared(release: Release | None, file_system_id: str) -> bool:
+    """Whether a release has approved this file system for deletion."""
     return release is not None and release.phase == "deleting" and release.cleared_file_system_id == file_system_id

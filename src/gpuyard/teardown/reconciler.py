@@ -43,7 +43,7 @@ class Outcome:
 class Reconciler:
     """One reconciliation of the cluster, which the docs call a pass. Read-only if `lease` is None.
 
-    `unattended` is true in the teardown Lambda, and false in a person's command.
+    `unattended` is true in the teardown Lambda, and false in a user's command.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Reconciler:
             with log.isolating("the file system"):
                 if self._lustre():
                     self._watch.follow_writers(self.groups, [pool.state for pool in self._pools.values()])
-            with log.isolating("the file system's links", "link/"):
+            with log.isolating("the file system's data repository associations", "link/"):
                 log.alerts += self._watch.keep_exports_on(self.lease, self.groups, log.texts)
         with log.isolating("the release"):
             self._handle_release(workload)
@@ -167,8 +167,8 @@ class Reconciler:
 
     def _start_obstacle(self) -> str | None:
         if self.lease and not self.unattended:
-            # That the Lambda runs is the proof that something will park the pool again.
-            return "only the teardown Lambda starts a pool unasked"
+            # A pool that the Lambda starts is sure to have a working Lambda to park it again.
+            return "only the teardown Lambda starts a pool automatically"
         if self._operation:
             return f"`gpuyard {self._operation.command}` is changing the cluster"
         if self.stacks is None:
@@ -214,7 +214,7 @@ class Reconciler:
         if self.stacks and not self._log.errors and not (release and release.under_way):
             self.outcome.release_due = release_due(self.policy, self.records, self.groups, self.stacks, workload)
             if self.lease and self._may_begin_release():
-                # The last problem stands until it is overcome, so that each new try does not raise its alert again.
+                # Keep the last problem until it is solved, so that each retry does not raise its alert again.
                 last, release = self._unless_outdated(release), Release(CLUSTER, "compute", self.now, self.now)
                 if last:
                     release = replace(release, problem=last.problem, problem_kind=last.problem_kind)
@@ -259,7 +259,7 @@ class Reconciler:
         self._log.alerts += self._log.texts.of_release(self._unless_outdated(release), due, lustre, self.stacks == {})
 
     def _unless_outdated(self, release: Release | None) -> Release | None:
-        """A release that ended before the cluster last ran says nothing about it now."""
+        """Returns the release, or None if the cluster has run since that release ended."""
         ran_since = release and any(pool.state.since > release.phase_since for pool in self._pools.values())
         return None if release and ran_since and not release.under_way else release
 
@@ -271,11 +271,11 @@ class Reconciler:
             with log.isolating(f"the notice to {name}"):
                 nodes = sum(group.desired for group in self.groups if group.pool == name)
                 notify.update_notice(self.records, pool.state, log.alerts, nodes)
-        ledger = notify.Ledger(self.records, log.alerts, log.unchecked_prefixes, self.now)
+        history = notify.AlertHistory(self.records, log.alerts, log.unchecked_prefixes, self.now)
         for alert in list(log.alerts):
-            if ledger.is_due(alert):
+            if history.is_due(alert):
                 with log.isolating("an alert"):
                     self.clients.topic.publish(alert.what, alert.text)
-                    ledger.note_sent(alert)
+                    history.note_sent(alert)
         with log.isolating("the record of alerts"):
-            ledger.save()
+            history.save()

@@ -1,7 +1,7 @@
-"""Deletes compute and then Lustre, the latter only on proof of export.
+"""Carries out a release: deletes the compute stack, and then Lustre once its files are proved to be in S3.
 
-A release goes as far as it can in each pass. Whatever it is about to change is saved first, so that a pass can end
-after any call and the next one carries on.
+A release advances as far as it can in each pass. It saves its state before each change, so a pass can end after any
+call and the next one continues.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from gpuyard.util.durations import HOUR, MINUTE, duration_text
 from gpuyard.util.names import EXPORTED_FOLDERS, FILE_SYSTEM_OUTPUT
 from gpuyard.util.wording import listing
 
-# How long a phase waits for what should take minutes, and for the copying of files.
+# The timeouts of a phase: one for steps that should take minutes, and one for copying files or deleting stacks.
 TIMEOUT = 30 * MINUTE
 COPY_TIMEOUT = 12 * HOUR
 RETRY_DELETION_AFTER = 2 * MINUTE
@@ -67,12 +67,13 @@ class Releaser:
     release: Release
     checkpoint_grace: float
     region: str
-    # Whether the caller is the teardown Lambda, and not a person's command.
+    # Whether the caller is the teardown Lambda, and not a user's command.
     unattended: bool
     # Why the release is no longer wanted, if so.
     reason_to_cancel: str | None = None
 
     def advance(self) -> Release:
+        """Runs one phase after another until the release ends or has to wait, and returns its record."""
         steps: dict[str, Callable[[], None]] = {
             "compute": self._delete_compute,
             "draining": self._drain,
@@ -92,7 +93,10 @@ class Releaser:
         return self.release
 
     def _note_failure(self, error: Exception) -> None:
-        """A phase's own time limit is never reached if a call before it keeps raising, so errors have one too."""
+        """Records an error, and gives up after `TIMEOUT` of errors.
+
+        Errors need their own timeout, because a phase's timeout is never checked if an earlier call keeps raising.
+        """
         since = self.release.failing_since or self.now
         if self.now - since > TIMEOUT and self.release.phase != "restoring":
             self._give_up("errors", f"every attempt to go on has failed for {duration_text(TIMEOUT)}: {error}")
@@ -109,40 +113,44 @@ class Releaser:
         self._save(phase=phase, phase_since=self.now, failing_since=None, **fresh | changes)
 
     def _give_up(self, kind: ProblemKind, problem: str) -> None:
+        """Ends the release with a problem. The file system is kept, and automatic export is restored."""
         self._enter("restoring", problem=problem, problem_kind=kind)
 
-    def _call_off(self) -> None:
+    def _cancel(self) -> None:
         """Ends a release that is no longer wanted. Nothing has gone wrong, so nobody is alerted."""
         self._enter("restoring", problem="")
 
     def _wait(self, kind: ProblemKind, what: str, timeout: float) -> None:
-        # While calls are failing, their own time limit ends the release, and names the error.
+        """Records what the phase is waiting for, or gives up if the phase has lasted longer than `timeout`."""
+        # While calls are failing, `_note_failure` ends the release instead, because it can name the error.
         if self.now - self.release.phase_since > timeout and self.release.failing_since is None:
             self._give_up(kind, f"after {duration_text(timeout)}, {what}")
         else:
             self._save(waiting_for=what)
 
     def _delete_compute(self) -> None:
+        """Phase `compute`: waits until the nodes are gone, and deletes the compute stack."""
         stack = self.stacks.find("compute")
         if stack is None:
             self._enter("draining")
         elif stack.busy:
             self._wait("stack-busy", f"{stack.name} is {stack.status}", COPY_TIMEOUT)
         elif self.reason_to_cancel:
-            self._call_off()
+            self._cancel()
         elif left := [group.pool for group in self.groups.find_all() if group.desired or group.instances]:
             self._wait("nodes-left", f"the pool {left[0]} still has nodes", self.checkpoint_grace + TIMEOUT)
         else:
-            self._ask_deletion(stack, "compute-not-deleted")
+            self._request_deletion(stack, "compute-not-deleted")
 
-    def _ask_deletion(self, stack: Stack, not_deleted: ProblemKind) -> None:
+    def _request_deletion(self, stack: Stack, not_deleted: ProblemKind) -> None:
+        """Asks CloudFormation to delete the stack, with a growing pause between retries."""
         asked = self.release.deletions_asked
         if asked and stack.status == "DELETE_FAILED":
             self._save(
                 problem_kind=not_deleted,
                 problem=f"{stack.name} could not be deleted: {self.stacks.failure_reason(stack)}",
             )
-        # A stack that CloudFormation has not touched is still of use, so `up` should not wait long for it.
+        # A stack whose deletion never began is still usable, so give up sooner and let `up` proceed.
         limit = COPY_TIMEOUT if stack.status == "DELETE_FAILED" else self.checkpoint_grace + TIMEOUT
         if asked > 1 and self.now - self.release.phase_since > limit:
             if self.release.problem:
@@ -165,21 +173,23 @@ class Releaser:
         return None
 
     def _lustre(self, stack: Stack) -> LustreState | None:
+        """Returns the file system's record, unless it is unreadable or is not about the stack's file system."""
         lustre = self.records.get_if_readable(LustreState, CLUSTER)
         deployed = stack.outputs.get(FILE_SYSTEM_OUTPUT)
         return lustre if lustre and deployed in (None, lustre.file_system_id) else None
 
     def _drain(self) -> None:
+        """Phase `draining`: waits until nothing can write to Lustre and automatic export has caught up."""
         stack = self.stacks.find("lustre")
         if stack is None:
             return self._enter("done", problem="")
         if self.reason_to_cancel:
-            return self._call_off()
+            return self._cancel()
         if stack.busy:
             return self._wait("stack-busy", f"{stack.name} is {stack.status}", COPY_TIMEOUT)
         lustre = self._lustre(stack)
         if lustre and not stack.empty and (task := self._running_task(lustre)):
-            # FSx neither starts an export task nor deletes a file system beside another task.
+            # While a task is running, FSx refuses both an export task and the file system's deletion.
             cancel = f"aws fsx cancel-data-repository-task --region {self.region} --task-id {task}"
             return self._wait("other-task", f"FSx is running the task {task}, which `{cancel}` ends", COPY_TIMEOUT)
         # No node can have mounted a file system whose stack was never complete.
@@ -195,7 +205,7 @@ class Releaser:
         return self._check_automatic_export(lustre, stack)
 
     def _writers(self, lustre: LustreState) -> list[str]:
-        """Seeing one voids whatever has been proved so far."""
+        """Returns whatever can still write to Lustre. If there is a writer, the proof of export starts again."""
         if writers := self.file_systems.writers(lustre.client_group_id):
             self.records.save(replace(lustre, writer_seen_at=self.now, drained_at=None))
         return writers
@@ -208,12 +218,13 @@ class Releaser:
         self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
 
     def _check_automatic_export(self, lustre: LustreState, stack: Stack) -> None:
-        links = self.file_systems.associations(lustre.file_system_id)
-        if not links and not self.file_systems.exists(lustre.file_system_id):
-            # Someone has deleted it, so there is nothing left to export.
+        """Checks the data repository associations, the export queue and the event log, and then begins the export."""
+        associations = self.file_systems.associations(lustre.file_system_id)
+        if not associations and not self.file_systems.exists(lustre.file_system_id):
+            # Someone has deleted the file system, so there is nothing left to export.
             return self._enter_deleting_with_proof(lustre)
-        if problem := proof.unavailable_association(links):
-            # A deletion that failed half way has taken the links, and with them the means of a new proof.
+        if problem := proof.unavailable_association(associations):
+            # A deletion that failed halfway has removed the associations, so only the earlier proof is available.
             if stack.status == "DELETE_FAILED" and proof.still_proved(lustre):
                 return self._enter_deleting_with_proof(lustre)
             return self._wait("association", str(problem), TIMEOUT if problem.is_temporary else -1)
@@ -237,17 +248,18 @@ class Releaser:
         if cursor:
             self._save(log_cursor=cursor)
             return self._wait("long-event-log", "the file system's event log is still being read", COPY_TIMEOUT)
-        paused = {link.id: link.exports for link in proof.exporting_links(links)}
+        paused = {association.id: association.exports for association in proof.exporting_associations(associations)}
         return self._enter("exporting", paused_exports=paused, task_id=None)
 
     def _export(self) -> None:
+        """Phase `exporting`: runs an export task, whose success completes the proof."""
         lustre = self.records.get_if_readable(LustreState, CLUSTER)
         if lustre is None or lustre.drained_at is None or self._writers(lustre):
             if self.reason_to_cancel:
-                return self._call_off()
+                return self._cancel()
             return self._give_up("late-writer", "something could write to Lustre during the export")
         if self.reason_to_cancel:
-            return self._call_off()
+            return self._cancel()
         if self.release.waived:
             return self._enter("deleting", cleared_file_system_id=lustre.file_system_id, problem="")
         if self.release.task_id is None:
@@ -264,35 +276,45 @@ class Releaser:
         return self._enter_deleting_with_proof(lustre)
 
     def _start_task(self, lustre: LustreState) -> None:
-        # First, so that a call that FSx keeps refusing cannot leave automatic export off for ever.
+        """Switches automatic export off, and starts the export task once that has taken effect."""
+        # Check the timeout first, so that a call that FSx keeps refusing cannot leave automatic export off for ever.
         self._wait("export-not-paused", "automatic export is not yet switched off for the export task", TIMEOUT)
         if self.release.phase != "exporting":
             return
-        links = proof.exporting_links(self.file_systems.associations(lustre.file_system_id))
-        if any(link.exports for link in links):
-            for link in (link for link in links if link.exports and link.lifecycle == "AVAILABLE"):
+        associations = proof.exporting_associations(self.file_systems.associations(lustre.file_system_id))
+        if any(association.exports for association in associations):
+            for association in (
+                association
+                for association in associations
+                if association.exports and association.lifecycle == "AVAILABLE"
+            ):
                 self.lease.require()
-                self.file_systems.set_exports(link, [])
-        elif not proof.unavailable_association(links):
+                self.file_systems.set_exports(association, [])
+        elif not proof.unavailable_association(associations):
             token = f"gpuyard-{lustre.file_system_id}-{self.release.phase_since:.0f}"
             self.lease.require()
             self._save(task_id=self.file_systems.start_export(lustre.file_system_id, list(EXPORTED_FOLDERS), token))
 
     def _restore(self) -> None:
+        """Phase `restoring`: switches automatic export on again after a release has failed or been cancelled."""
         paused = self.release.paused_exports
         lustre = self.records.get_if_readable(LustreState, CLUSTER) if paused else None
-        # After that long, each ordinary pass goes on trying, and `up` need wait no more.
+        # After the timeout the release ends, so that `up` can proceed. Ordinary passes keep trying to restore export.
         overdue = self.now - self.release.phase_since > TIMEOUT
-        links = self.file_systems.associations(lustre.file_system_id) if lustre and not overdue else []
-        # A link that is being updated may still show the events that it is about to lose.
+        associations = self.file_systems.associations(lustre.file_system_id) if lustre and not overdue else []
+        # An association that is being updated may still show the export events that it is about to lose.
         unsettled = [
-            link for link in links if paused.get(link.id) and (not link.exports or link.lifecycle == "UPDATING")
+            association
+            for association in associations
+            if paused.get(association.id) and (not association.exports or association.lifecycle == "UPDATING")
         ]
         if unsettled:
             self._save(waiting_for="automatic export is being switched on again")
-            for link in (link for link in unsettled if link.lifecycle in ("AVAILABLE", "MISCONFIGURED")):
+            for association in (
+                association for association in unsettled if association.lifecycle in ("AVAILABLE", "MISCONFIGURED")
+            ):
                 self.lease.require()
-                self.file_systems.set_exports(link, paused[link.id])
+                self.file_systems.set_exports(association, paused[association.id])
             return
         problem, kind = self.release.problem, self.release.problem_kind
         if overdue and paused and not problem:
@@ -301,6 +323,7 @@ class Releaser:
         self._enter(phase, problem=problem, problem_kind=kind, paused_exports={}, task_id=None)
 
     def _delete_lustre(self) -> None:
+        """Phase `deleting`: checks once more for writers, and deletes the Lustre stack."""
         stack = self.stacks.find("lustre")
         if stack is None:
             return self._enter("done", problem="", paused_exports={})
@@ -308,21 +331,24 @@ class Releaser:
             return self._wait("stack-busy", f"{stack.name} is being deleted", COPY_TIMEOUT)
         lustre = self._lustre(stack)
         if self.reason_to_cancel and not self.release.deletions_asked:
-            return self._call_off()
+            return self._cancel()
         if lustre and not self.release.waived and not stack.never_completed:
             written = lustre.writer_seen_at is not None and lustre.drained_at is None
             if written or lustre.file_system_id != self.release.cleared_file_system_id or self._writers(lustre):
                 return self._give_up("late-writer", "something could write to Lustre after the export")
-        return self._ask_deletion(stack, "lustre-not-deleted")
+        return self._request_deletion(stack, "lustre-not-deleted")
 
 
 def watch_export_queue(
     file_systems: FileSystems, records: Records, lustre: LustreState, now: float
 ) -> tuple[LustreState, float | None]:
-    """Notes the first empty queue after the last writer. FSx may not go on reporting one through idle days."""
+    """Returns the updated record and the export queue's age in seconds, which is None if FSx has not reported it.
+
+    The first empty queue after the last writer is recorded, because FSx may stop reporting the metric on idle days.
+    """
     if lustre.drained_at is not None:
         return lustre, 0
-    # The writer was there at one pass, and may have been until the next.
+    # The writer was seen in one pass, and may have stayed until the next, a minute later.
     since = (lustre.writer_seen_at or lustre.created_at) + MINUTE
     age = file_systems.export_queue_age(lustre.file_system_id, since, now) if now > since else None
     if age == 0:

@@ -1,4 +1,4 @@
-"""When a cluster is due for release, and what calls one off. Pure."""
+"""Decides when a cluster is due for release, and when a release must be cancelled. It makes no AWS calls."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _states(records: Records) -> list[PoolState]:
 def release_due(
     policy: Policy, records: Records, groups: Sequence[Group], stacks: Mapping[StackKind, Stack], workload: Workload
 ) -> float | None:
-    """When the cluster is due for release. None while anything uses it, or is about to."""
+    """Returns when the cluster is due for release, or None while anything uses it or is about to."""
     if policy.release_after is None or any(stack.busy for stack in stacks.values()):
         return None
     # Such stacks hold nothing that bills, and a change set may be waiting for a plain `cdk deploy` to carry it out.
@@ -52,6 +52,7 @@ def release_due(
 
 
 def reason_to_cancel_release(release: Release, records: Records, groups: Sequence[Group], now: float) -> str | None:
+    """Returns why a release in progress is no longer wanted, or None if it should continue."""
     states = {name: records.get_if_readable(PoolState, name) for name in records.names(PoolState)}
     for group in groups:
         state = states.get(group.pool)

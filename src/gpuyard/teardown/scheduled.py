@@ -14,7 +14,7 @@ from gpuyard.teardown.scheduler import SchedulerTypes
 from gpuyard.util.clock import Clock
 from gpuyard.util.durations import MINUTE
 
-# A person's command holds the lease for a second or two.
+# A user's command holds the lease for a second or two.
 _LEASE_TIMEOUT_SECONDS = 15
 
 
@@ -26,6 +26,7 @@ def scheduled_pass(
     system_clock: Clock,
     timeout: float = _LEASE_TIMEOUT_SECONDS,
 ) -> Outcome:
+    """Runs one pass under the lease, and records the teardown Lambda's heartbeat."""
     started_at = clock.now()
     try:
         with lease(clients.table, timeout, system_clock) as held:
@@ -40,7 +41,10 @@ def scheduled_pass(
 
 
 def _remind(clients: ClusterClients, policy: Policy, now: float, problem: str) -> None:
-    """The alarm on errors fires only once. This goes by the time of day, since the table may be what is failing."""
+    """Sends an alert every `REPEAT_AFTER` while passes fail, because the CloudWatch alarm fires only once.
+
+    The time of day decides when to send, since the state table may be what is failing.
+    """
     if now % REPEAT_AFTER < MINUTE:
         alert = Alerts(policy, clients.id.region, now).of_failing_pass(problem)
         # The pass's own error is the one to report.

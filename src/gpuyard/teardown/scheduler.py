@@ -24,7 +24,7 @@ Isolation = Callable[[str, str], AbstractContextManager[None]]
 
 
 def no_isolation(subject: str, alert_prefix: str) -> AbstractContextManager[None]:
-    """Lets the first error through, as a person's command does."""
+    """Lets the first error through, as a user's command does."""
     return contextlib.nullcontext()
 
 

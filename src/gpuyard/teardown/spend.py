@@ -1,4 +1,4 @@
-"""Counts a cluster's own running cost, by UTC month. Pure."""
+"""Counts a cluster's running cost by UTC month, for the monthly cap. It makes no AWS calls."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def month_start(moment: float) -> datetime:
 def running_rate(
     policy: Policy, records: Records, nodes: Mapping[str, int], lustre: LustreState | None
 ) -> tuple[float, list[str]]:
-    """What all but SageMaker costs an hour with this many nodes in each pool, and the pools that have no price."""
+    """Returns the hourly cost with these nodes in each pool, excluding SageMaker, and the pools that have no price."""
     hourly = policy.base_hourly_usd + (policy.compute_hourly_usd if nodes else 0)
     hourly += (lustre.hourly_usd or 0) if lustre else 0
     unpriced = []
@@ -37,14 +37,15 @@ def running_rate(
 
 
 def accrue(spend: Spend | None, hourly_usd: float, now: float) -> Spend:
+    """Returns the month's spend with the time since the last pass added, and with `hourly_usd` as its new rate."""
     if spend and now <= spend.at:
-        # This clock is behind that of the last pass. Going back with it could count an hour twice, or lose a month.
+        # This clock is behind the last pass's. Moving the record back could count an hour twice, or lose a month.
         return spend
     start = month_start(now)
     month = f"{start.year}-{start.month:02}"
     if spend is None:
         return Spend(CLUSTER, month, 0, hourly_usd, now)
-    # Nobody saw when the rate changed during an outage, and counting too much would stop a run.
+    # After an outage it is unknown when the rate changed. Use the lower rate, because overcounting would stop a run.
     rate = spend.hourly_usd - spend.training_hourly_usd
     rate = rate if now - spend.at <= _LONGEST_ORDINARY_GAP else min(rate, hourly_usd)
     earlier = spend.usd if spend.month == month else 0
@@ -53,14 +54,14 @@ def accrue(spend: Spend | None, hourly_usd: float, now: float) -> Spend:
 
 
 def cap_time(spend: Spend, cap_usd: float | None) -> float | None:
-    """When the cap is reached at the present rate, if that is in this month."""
+    """Returns when the cap is reached at the present rate, or None if that is not in this month."""
     if cap_usd is None:
         return None
     if spend.usd >= cap_usd:
         return spend.at - _LONGEST_ORDINARY_GAP
     if not spend.hourly_usd:
         return None
-    # A second on, so that the forecast is never mistaken for the fact.
+    # Add a second, so that a forecast is never mistaken for a cap that has been reached.
     reached_at = spend.at + 1 + (cap_usd - spend.usd) / spend.hourly_usd * HOUR
     month_ends_at = month_start(month_start(spend.at).timestamp() + 32 * DAY).timestamp()
     return reached_at if reached_at < month_ends_at else None
@@ -69,8 +70,8 @@ def cap_time(spend: Spend, cap_usd: float | None) -> float | None:
 def with_job_costs(spend: Spend, earlier: Spend | None, workload: Workload) -> Spend:
     """Adds what each job outside the pools has cost since it was last counted.
 
-    That is negative once SageMaker reports what spot has saved. What was counted is kept in the same record as the
-    sum, so a pass that ends early counts nothing twice.
+    The amount is negative once SageMaker reports a spot saving. Each job's counted cost is in the same record as the
+    total, so a pass that ends early counts nothing twice.
     """
     reported = {cost.job_id for cost in workload.costs}
     # A job that cannot be read at present would be counted a second time if it were forgotten.
@@ -86,7 +87,7 @@ def with_job_costs(spend: Spend, earlier: Spend | None, workload: Workload) -> S
         job_id = cost.job_id
         if job_id in counted or cost.settled_at is None or cost.settled_at >= month_start(spend.at).timestamp():
             change = cost.usd - counted.get(job_id, 0)
-            # A saving on an earlier month's hours is not this month's to get back.
+            # The part of a saving that belongs to an earlier month is not credited to this month.
             total += change if change >= 0 else change * max(1 - carried.get(job_id, 0) / counted[job_id], 0)
         counted[job_id] = cost.usd
     return replace(

@@ -52,7 +52,7 @@ class Unknown:
     alert_prefix: str
     # The pools that it may concern. None means any of them.
     pools: tuple[str, ...] | None = None
-    # False for a job whose own record is damaged: no retry would read that, so a person's command goes ahead.
+    # False for a job whose own record is damaged: no retry would read that, so a user's command goes ahead.
     blocks_commands: bool = True
 
 
@@ -96,7 +96,7 @@ class Workload:
         return is_unknown or any(job.pool == pool for job in self.jobs)
 
     def checked_for_command(self) -> Workload:
-        """Raises the first error that a person's command must not ignore, and otherwise returns this workload."""
+        """Raises the first error that a user's command must not ignore, and otherwise returns this workload."""
         for each in self.unknown:
             if each.blocks_commands:
                 raise each.error

@@ -1,4 +1,4 @@
-"""The time, at a pace that the environment may set so that hours can be rehearsed in seconds."""
+"""A clock that the environment can speed up, so that tests and the sandbox run hours in seconds."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _END_OF_YEAR_9999 = 253_402_300_799
 
 @dataclass(frozen=True)
 class Clock:
-    """Agrees with the system clock at `origin` and runs `pace` times as fast from there."""
+    """A clock that agrees with the system clock at `origin`, and runs `pace` times as fast from there."""
 
     origin: float = 0.0
     pace: float = 1.0
@@ -37,7 +37,7 @@ class Clock:
 
 
 def _utc(moment: float) -> datetime:
-    """The nearest time that a date can express, since a stored record may hold any number."""
+    """Converts a timestamp to UTC. It is clamped to the range of dates, because a record may hold any number."""
     return datetime.fromtimestamp(min(max(moment, 0), _END_OF_YEAR_9999), timezone.utc)
 
 

@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back, checking types on the way in. For code that cannot import pydantic."""
+"""Converts dataclasses to JSON and back, with type checks, for code that cannot import pydantic."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def _with_unknown(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def decode(kind: type[T], text: str) -> T:
-    """Raises ValueError unless the text fits. Keys that a later release added are no fault."""
+    """Decodes JSON as `kind`, and raises ValueError if it does not fit. Unknown keys are allowed."""
     return typing.cast(T, _convert(kind, json.loads(text), kind.__name__))
 
 
 @functools.cache
 def _fields(kind: type) -> dict[str, tuple[Any, bool]]:
-    """Each field's type, and whether it is only displayed."""
+    """Returns each field's type, and whether the field is `DISPLAY_ONLY`."""
     hints = typing.get_type_hints(kind)
     return {field.name: (hints[field.name], field.metadata == DISPLAY_ONLY) for field in dataclasses.fields(kind)}
 

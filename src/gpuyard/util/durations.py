@@ -1,4 +1,4 @@
-"""Lengths of time, as people write and read them."""
+"""Parses and formats durations."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 MINUTE = 60
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
-# The upper limit of every length of time that has no lower one of its own.
+# The maximum of every duration that has no smaller maximum of its own.
 TEN_YEARS = 3650 * DAY
 
 _UNITS = {
@@ -17,12 +17,12 @@ _UNITS = {
     **dict.fromkeys(("d", "day", "days"), DAY),
     **dict.fromkeys(("w", "week", "weeks"), 7 * DAY),
 }
-# No capital M, which may be meant as months.
+# A capital M is refused, because it may be meant as months.
 _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,2})?) ?([a-z]+|[SHDW]) ?")
 
 
 def parse_duration(text: str) -> int | None:
-    """Seconds in `30m`, `1h30m`, `1.5h` or `3 days`. None for anything else, a bare number included."""
+    """Returns the seconds in `30m`, `1h30m`, `1.5h` or `3 days`, and None for anything else, even a bare number."""
     parts = _PART.findall(text)
     if not parts or _PART.sub("", text) or any(unit.lower() not in _UNITS for _, unit in parts):
         return None
@@ -30,7 +30,7 @@ def parse_duration(text: str) -> int | None:
 
 
 def duration_text(seconds: float) -> str:
-    """The two largest units, like `1h 30m`."""
+    """Formats a duration in its two largest units, like `1h 30m`."""
     left = max(round(seconds), 0)
     parts: list[tuple[int, str]] = []
     for unit, size in (("d", DAY), ("h", HOUR), ("m", MINUTE)):

@@ -1,4 +1,4 @@
-"""The ways in which a command can end badly. Their text is shown to the user as it is."""
+"""The errors with which a command can end. Their text is shown to the user unchanged."""
 
 
 class OperationError(Exception):
@@ -14,7 +14,7 @@ class InputError(OperationError):
 
 
 class DeclinedError(OperationError):
-    """The person answered no, and nothing was changed."""
+    """The user answered no, and nothing was changed."""
 
 
 class OvertakenError(OperationError):

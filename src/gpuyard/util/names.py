@@ -1,4 +1,4 @@
-"""What a cluster's parts are called in AWS. Deployed clusters are found by these, so none may change."""
+"""The names of a cluster's resources in AWS. Deployed clusters are found by these names, so none may change."""
 
 from __future__ import annotations
 
@@ -50,6 +50,8 @@ CODE_FOLDER = "code"
 
 @dataclass(frozen=True)
 class Names:
+    """The names of one cluster's resources."""
+
     cluster: str
 
     def stack(self, kind: StackKind) -> str:
@@ -68,7 +70,7 @@ class Names:
 
     @property
     def training_job_prefix(self) -> str:
-        """Leaves room for the job's name in SageMaker's 63 characters."""
+        """The prefix of the cluster's SageMaker jobs. It leaves room for a job's name in the 63 characters."""
         return f"{self.cluster[:24].rstrip('-')}-"
 
     @property
@@ -105,5 +107,5 @@ class ClusterId:
         return Names(self.name)
 
     def command(self, verb: str, *arguments: str) -> str:
-        """A gpuyard command for this cluster, in backticks."""
+        """Returns a gpuyard command for this cluster, in backticks."""
         return f"`{' '.join(('gpuyard', verb, self.name, '--region', self.region, *arguments))}`"

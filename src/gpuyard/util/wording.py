@@ -7,16 +7,18 @@ from collections.abc import Iterable
 
 
 def listing(items: Iterable[object], last: str = "or") -> str:
+    """Joins items as in `a, b or c`."""
     words = [str(item) for item in items]
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in `1 node` or `2 nodes`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def nearest(given: str, choices: Iterable[str]) -> str | None:
-    """The choice that was probably meant, whatever its case and separators."""
+    """Returns the choice that was probably meant, ignoring case and separators, or None if none is close."""
 
     def folded(text: str) -> str:
         return "".join(character for character in text.lower() if character.isalnum())
@@ -32,4 +34,5 @@ def nearest(given: str, choices: Iterable[str]) -> str | None:
 def dollars(usd: float | None, is_lower_bound: bool = False, digits: int = 2) -> str:
     if usd is None:
         return "unknown"
-    return f"{'at least ' * is_lower_bound}${usd:,.{4 if 0 < usd < 0.1 else digits}f}"
+    prefix = "at least " if is_lower_bound else ""
+    return f"{prefix}${usd:,.{4 if 0 < usd < 0.1 else digits}f}"

@@ -32,7 +32,7 @@ def told(world):
 
 
 def minutes_up(world, pool, minutes):
-    """The minutes at which it was woken."""
+    """Returns the minutes at which the pool was woken."""
     wakes = []
     for _ in range(minutes):
         before = pool.desired
@@ -77,7 +77,7 @@ def test_a_pool_that_goes_idle_while_it_is_short_is_still_woken():
 
 
 @pytest.mark.parametrize("limits", [{"monthly_cap_usd": 100}, {"max_uptime": 1800}, {}], ids=["cap", "uptime", "hand"])
-def test_after_any_other_park_a_job_is_stopped_and_resumes_only_by_hand(limits):
+def test_after_any_other_park_a_job_is_stopped_and_resumes_only_manually(limits):
     world, pool = cluster(truth={"working": True}, **limits)
     world.minutes(5)
     limits or world.ask("park", ["main"])
@@ -85,7 +85,7 @@ def test_after_any_other_park_a_job_is_stopped_and_resumes_only_by_hand(limits):
     assert told(world)[0].startswith("The job bytes was stopped: the pool was parked")
 
 
-def test_nothing_is_woken_at_the_cap_or_after_a_park_by_hand():
+def test_nothing_is_woken_at_the_cap_or_after_a_manual_park():
     world, pool = cluster(truth={"capacity": 1}, monthly_cap_usd=1000)
     world.minutes(35)
     world.policy = replace(world.policy, monthly_cap_usd=10)
@@ -124,7 +124,7 @@ def test_park_after_the_job_happens_once_and_not_under_a_hold(held):
     world.ask("hold", ["main"], 600 * held)
     world.minutes(3)
     progress(world, result=Result("succeeded", "done", world.time))
-    pool.parked_by_hand = True
+    pool.parked_manually = True
     world.minutes(30)
     assert (pool.desired, world.record(PoolState, "main").cause) == ((2, None) if held else (0, "job"))
     world.ask("up", {"main": 2})

@@ -1,4 +1,4 @@
-"""What teardown is shown of a `World`, and how it changes one."""
+"""Simulated AWS clients, through which teardown reads and changes a `World`."""
 
 import functools
 import math
@@ -46,7 +46,7 @@ class MemoryRecords(Records):
 
 
 def aws_call(method):
-    """Where a fault, a crash or a racing person can come in, before the effect and after it."""
+    """Marks an AWS call. A fault, a crash or a concurrent command can be injected before and after its effect."""
 
     @functools.wraps(method)
     def called(self, *arguments, **options):
@@ -56,7 +56,7 @@ def aws_call(method):
 
 
 def change(method):
-    """A call that no conditional write guards, so that only the lease keeps two callers apart."""
+    """Marks a call that no conditional write protects, so that only the lease keeps two callers apart."""
 
     @functools.wraps(method)
     def called(self, *arguments):
@@ -191,9 +191,9 @@ class SimulatedCloud:
         world, pool = self.world, self.world.pools[group.pool]
         if nodes > pool.desired:
             judge_start(world)
-        if nodes and not world.actor.by_hand:
+        if nodes and not world.actor.is_user:
             judge_wake(world, pool)
-        elif not world.actor.by_hand:
+        elif not world.actor.is_user:
             world.parks.append((world.time, group.pool, pool.worked_at == world.time))
             judge_park(world, pool)
         world.size(pool, nodes)
@@ -249,11 +249,11 @@ class SimulatedCloud:
         return f"import-{now}"
 
     @change
-    def set_exports(self, link, events):
+    def set_exports(self, association, events):
         fs = self.world.file_system
         if events and fs.task and fs.task["result"].lifecycle == "EXECUTING":
             raise OperationError("a task is executing")
-        fs.exports[link.id] = events
+        fs.exports[association.id] = events
 
     @aws_call
     def export_queue_age(self, file_system_id, since, now):

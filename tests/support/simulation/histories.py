@@ -1,4 +1,4 @@
-"""Random lives of a cluster, each fixed by its seed. `live` raises Violation where teardown errs or is late."""
+"""Random histories of a cluster, each fixed by its seed. `live` raises Violation if teardown is wrong or late."""
 
 import random
 
@@ -118,7 +118,7 @@ class History:
         self.check_that_nothing_is_overdue()
 
     def neglect(self):
-        """Whatever still bills with no work on it, somebody hears of it every day."""
+        """Requires a daily alert about anything that still bills without doing work."""
         world = self.world
         for pool in world.pools.values():
             pool.working, pool.job_minutes = False, pool.job_minutes and 0
@@ -135,7 +135,7 @@ class History:
         for pool in world.pools.values():
             if self.happens(0.2 if pool.working else 0.04):
                 pool.working = not pool.working
-            if pool.settings.purchase == "spot" and pool.nodes and pool.whole_at and self.happens(self.churn):
+            if pool.settings.purchase == "spot" and pool.nodes and pool.fully_ready_at and self.happens(self.churn):
                 pool.nodes.pop(self.dice.randrange(len(pool.nodes)))
             for node in (node for node in pool.nodes if node.id in world.heartbeats and not node.stays_unreadable):
                 for fault in ("silent", "sensor_down"):
@@ -158,7 +158,7 @@ class History:
         world.creations_fail, world.imports_fail = self.happens(0.1 * self.trouble), self.happens(0.1 * self.trouble)
 
     def do_damage(self):
-        """What lasts until a command mends it, or for good."""
+        """Causes damage that lasts until a command fixes it, or permanently."""
         if not self.happens(0.02 * self.trouble):
             return
         world, pool = self.world, self.dice.choice(list(self.world.pools.values()))
@@ -233,22 +233,24 @@ class History:
                 continue
             if not world.troubled_at:
                 require(not limit_passed(world, pool, by=policy.checkpoint_grace + 240), "rule 1 was not applied")
-            # After trouble the pool's clocks may have started again, which is right.
+            # After trouble the pool's timers may have started again, which is right.
             quiet_since = max(pool.worked_at, pool.asked_for_at, pool.up_at, world.troubled_at)
-            if is_prepaid(pool) or pool.parked_by_hand or world.time < pool.hold_until + 120:
+            if is_prepaid(pool) or pool.parked_manually or world.time < pool.hold_until + 120:
                 continue
             if policy.start_timeout and pool.short_at:
                 require(
                     world.time < max(pool.short_at, quiet_since) + policy.start_timeout + 120, "a short pool was kept"
                 )
-            # The idle clock starts when a pass sees the pool whole, which trouble can put off.
-            whole_at = (
+            # The idle timer starts when a pass sees the pool fully ready, which trouble can delay.
+            fully_ready_at = (
                 getattr(world.record(PoolState, pool.settings.name), "whole_at", None)
                 if world.troubled_at
-                else pool.whole_at
+                else pool.fully_ready_at
             )
-            if policy.idle_after and whole_at and not is_warm(world, lately=120):
-                require(world.time < max(whole_at, quiet_since) + policy.idle_after + 120, "an idle pool was kept")
+            if policy.idle_after and fully_ready_at and not is_warm(world, lately=120):
+                require(
+                    world.time < max(fully_ready_at, quiet_since) + policy.idle_after + 120, "an idle pool was kept"
+                )
 
     def check_the_end(self):
         world = self.world
@@ -263,7 +265,7 @@ class History:
                     state.mode != "parking" and (state.mode == "parked") == (pool.desired == 0),
                     "state and group differ",
                 )
-                require(not (pool.parked_by_hand and pool.desired), "a pool that was parked by hand runs")
+                require(not (pool.parked_manually and pool.desired), "a pool that was parked manually runs")
         release = world.record(Release)
         if world.file_system and not (release and release.under_way):
             require(list(world.file_system.exports.values()) == [EVENTS] * 2, "automatic export was left off")

@@ -1,4 +1,4 @@
-"""What teardown must never do. Each change that it makes is judged against the truth."""
+"""The safety properties: what teardown must never do. Each of its changes is checked against the true state."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ from gpuyard.state.records import LustreState, Release
 
 
 class Violation(BaseException):
-    """Not an Exception, which a pass would catch and carry on from."""
+    """A property was violated. It is not an Exception, which a pass would catch before carrying on."""
 
 
 def require(condition, complaint):
@@ -69,7 +69,7 @@ def judge_stop(world, pool, state):
 
 
 def judge_park(world, pool):
-    if pool.parked_by_hand or pool.rightly_stopped:
+    if pool.parked_manually or pool.rightly_stopped:
         return
     require(not world.policy.dry_run, "a dry run parked a pool")
     if limit_passed(world, pool):
@@ -80,7 +80,7 @@ def judge_park(world, pool):
     require(not is_prepaid(pool), "a prepaid pool was parked")
     # Work on a node that spot has since taken, and that nobody heard of, is no longer there to be lost.
     quiet = world.time - max([pool.asked_for_at, *(node.worked_at or 0 for node in pool.nodes)])
-    # A pool that was whole only while no pass could look has, as far as anyone knows, always been short.
+    # A pool that was fully ready only while no pass could look has, as far as anyone knows, always been short.
     short_at = pool.short_at and (pool.up_at if world.troubled_at else pool.short_at)
     if policy.start_timeout and short_at and world.time >= short_at + policy.start_timeout:
         require(quiet >= min(policy.start_timeout, policy.idle_after or math.inf), "a pool was parked in a pause")
@@ -91,13 +91,13 @@ def judge_park(world, pool):
 
 
 def judge_wake(world, pool):
-    if pool.awaits_import and not pool.parked_by_hand:
+    if pool.awaits_import and not pool.parked_manually:
         return
     job = world.record(Job, pool.settings.name)
     for_job = (
         job
         and not job.result
-        and not pool.parked_by_hand
+        and not pool.parked_manually
         and not limit_passed(world, replace(pool, up_at=world.time), 120)
     )
     require(for_job or (pool.block and pool.block.starts_at <= world.time < pool.block.ends_at), "a pool was woken")

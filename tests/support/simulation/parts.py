@@ -1,4 +1,4 @@
-"""What is true of the simulated nodes, pools and file system, whatever teardown is shown."""
+"""The true state of the simulated nodes, pools and file system, which may differ from what teardown sees."""
 
 import math
 from dataclasses import dataclass, field
@@ -36,12 +36,12 @@ class Pool:
     working: bool = False
     nodes: list = field(default_factory=list)
     up_at: float = 0
-    whole_at: float | None = None
+    fully_ready_at: float | None = None
     short_at: float | None = None
     worked_at: float = 0
     asked_for_at: float = 0
     hold_until: float = 0
-    parked_by_hand: bool = False
+    parked_manually: bool = False
     # A first deploy has asked for it, and it has not started yet.
     awaits_import: bool = False
     # A pass has asked its nodes to stop, and the judge has agreed.
@@ -84,7 +84,7 @@ class FileSystem:
 
 @dataclass(eq=False)
 class Actor:
-    """Whoever is calling AWS: the Lambda, or a command that carries out a person's wish."""
+    """The caller of AWS: the teardown Lambda, or a command that carries out a user's request."""
 
     wish: tuple = ()
     # A command's passes are judged as the Lambda's are.
@@ -93,5 +93,5 @@ class Actor:
     leased_at: float = -math.inf
 
     @property
-    def by_hand(self):
+    def is_user(self):
         return bool(self.wish) and not self.in_pass

@@ -1,4 +1,4 @@
-"""People's commands, carried out by the real `ClusterHandle` on a simulated cluster.
+"""Users' commands, carried out by the real `ClusterHandle` on a simulated cluster.
 
 Each command has a thread, so that it can be left waiting at any line. Only one thread runs at a time, and which one
 is up to the history, so a seed still fixes everything.
@@ -16,7 +16,7 @@ from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.operations.park import park_pools
 from gpuyard.operations.release import ReleaseOptions, release_and_wait
 from gpuyard.operations.up import start_pools
-from gpuyard.state.operation import LAPSES_AFTER
+from gpuyard.state.operation import EXPIRES_AFTER
 from gpuyard.util.errors import OperationError
 from tests.support.jobs import job_record
 from tests.support.simulation.parts import Actor
@@ -24,11 +24,11 @@ from tests.support.simulation.world import Crash
 
 
 class Interrupt(BaseException):
-    """Ctrl-C, after which a command still cleans up."""
+    """Simulates Ctrl-C, after which a command still cleans up."""
 
 
 class Person(Actor):
-    """Also stands in for the command's clock, whose `sleep` lets the rest of the world go on."""
+    """A user running one command. It is also the command's clock, whose `sleep` lets the rest of the world run."""
 
     def __init__(self, world, wish):
         super().__init__(wish)
@@ -101,7 +101,7 @@ class Person(Actor):
         return self.world.time
 
     def suspend(self, minutes):
-        """As when a laptop is closed."""
+        """Suspends the command, as closing a laptop does."""
         self._asleep_until = self.world.time + 60 * minutes
         self._to_world.put(None)
         self._await_turn()
@@ -114,9 +114,9 @@ class Person(Actor):
         if self._operation:
             records, operation = self._operation
             if self.world.time >= operation.until:
-                raise OperationError("it was out of touch for too long")
+                raise OperationError("it lost contact with AWS for too long")
             with contextlib.suppress(OperationError):
-                records.save(operation := replace(operation, until=self.world.time + LAPSES_AFTER))
+                records.save(operation := replace(operation, until=self.world.time + EXPIRES_AFTER))
                 self._operation = records, operation
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The truth about a simulated cluster, and how time, passes and people move it on."""
+"""The true state of a simulated cluster, and how time, passes and users change it."""
 
 import contextlib
 from dataclasses import replace
@@ -32,11 +32,11 @@ MONDAY = 1799020800
 
 
 class Crash(BaseException):
-    """The process is gone: nothing that it still tries has any effect."""
+    """Simulates the death of a process: nothing that it tries afterwards has any effect."""
 
 
 class World:
-    """Also stands in for the clock."""
+    """A simulated cluster's true state. It also serves as the clock."""
 
     def __init__(self, policy, start=MONDAY):
         self.policy, self.time, self.cloud = policy, start, SimulatedCloud(self)
@@ -76,7 +76,7 @@ class World:
         fs = self.file_system = FileSystem(f"fs-{self.time:.0f}", created_at=self.time, **truth)
         self.stacks["lustre"], self.has_lustre = "CREATE_COMPLETE", True
         if import_seconds:
-            # The tasks are listed only some time after the links.
+            # The tasks are listed only some time after the data repository associations.
             fs.imports.append((self.time + 60, self.time + 60 + import_seconds, fs.import_fails))
         imported = [] if import_seconds else sorted(fs.exports)
         self.put(LustreState(CLUSTER, fs.id, "sg-1", self.time, 1.0, export_events=EVENTS, imported_links=imported))
@@ -97,9 +97,9 @@ class World:
         self.stored |= {f"{record.kind}/{record.name}": record for record in records}
 
     def damage(self, name):
-        """What a person had asked for goes with the record."""
+        """Damages a pool's record, which also loses any manual park or hold."""
         self.stored[f"pool/{name}"] = DAMAGED
-        self.pools[name].parked_by_hand, self.pools[name].hold_until = False, 0
+        self.pools[name].parked_manually, self.pools[name].hold_until = False, 0
 
     def record(self, kind, name=CLUSTER):
         return self.stored.get(f"{kind.kind}/{name}")
@@ -143,7 +143,7 @@ class World:
 
     def size(self, pool, nodes):
         if nodes and not pool.desired:
-            pool.up_at, pool.whole_at, pool.short_at, pool.parked_by_hand = self.time, None, self.time, False
+            pool.up_at, pool.fully_ready_at, pool.short_at, pool.parked_manually = self.time, None, self.time, False
             pool.awaits_import = pool.rightly_stopped = False
         pool.desired = nodes
 
@@ -154,7 +154,7 @@ class World:
             pool.nodes.append(Node(f"i-{self.launched}", self.time + pool.boot_seconds, pool.boots_broken))
         ready = [node for node in pool.nodes if node.ready_at <= self.time and not node.broken]
         if pool.desired and len(ready) == pool.desired:
-            pool.whole_at, pool.short_at = pool.whole_at or self.time, None
+            pool.fully_ready_at, pool.short_at = pool.fully_ready_at or self.time, None
         else:
             pool.short_at = pool.short_at or self.time
         if (self._run_job(pool, len(ready)) or pool.working) and ready:
@@ -266,14 +266,14 @@ class World:
             self.before_call, self.after_call = hooks
 
     def require_proof(self, file_system_id):
-        """The check of the Lustre deletion guard."""
+        """Runs the Lustre deletion guard's check."""
         require_proof(self.cloud.id, self.cloud, self.cloud, file_system_id)
 
     def workload(self, **options):
         return read_workload(SCHEDULERS, self.cloud.clients, self.cloud.control(), self.time, **options)
 
     def run_pass(self):
-        """The Lambda's pass. None if it did not run, crashed, or could not begin."""
+        """Runs the teardown Lambda's pass. Returns None if it did not run, crashed, or could not begin."""
         with self.acting_as(Actor()), contextlib.suppress(Crash, OperationError):
             return (
                 scheduled_pass(self.cloud.clients, SCHEDULERS, self.policy, self, self, timeout=0)
@@ -289,7 +289,7 @@ class World:
         return outcome
 
     def ask(self, command, *arguments, **options):
-        """What a command does in one lease. False if it has to wait for the lease."""
+        """Runs what a command does in one lease. Returns False if it has to wait for the lease."""
         try:
             with self._undisturbed(Actor((command, *arguments))), lease(self.cloud, timeout=0, clock=self) as held:
                 getattr(Commands(self.cloud.clients, SCHEDULERS, self.policy, held, self.time), command)(
@@ -300,17 +300,17 @@ class World:
         return True
 
     def note_write(self, earlier, record):
-        """Judges what a pass records. A person's wish counts from the first record that is written for it."""
+        """Judges what a pass records. A user's request counts from the first record that is written for it."""
         actor = self.actor
         if isinstance(record, LeaseRecord):
             actor.leased_at = self.time if record.until else -1
-        elif isinstance(record, Release) and actor.by_hand:
+        elif isinstance(record, Release) and actor.is_user:
             self.waived = record.waived
         elif isinstance(record, Release) and not (earlier and earlier.under_way):
             judge_beginning_of_release(self)
-        elif isinstance(record, Job) and actor.by_hand and actor.wish[0] == "run":
+        elif isinstance(record, Job) and actor.is_user and actor.wish[0] == "run":
             self.pools[record.pool].job_minutes = actor.wish[2]
-        elif isinstance(record, PoolState) and actor.by_hand:
+        elif isinstance(record, PoolState) and actor.is_user:
             self._note_wish(self.pools[record.name], record)
         elif isinstance(record, PoolState) and record.mode in ("stopping", "parking"):
             judge_stop(self, self.pools[record.name], record)
@@ -321,7 +321,7 @@ class World:
             pool.hold_until = asked_at + self.actor.wish[2]
         elif command in ("up", "run"):
             pool.asked_for_at, pool.up_at = asked_at, state.up_since or pool.up_at
-        pool.parked_by_hand = command in ("park", "release") or (pool.parked_by_hand and command == "hold")
+        pool.parked_manually = command in ("park", "release") or (pool.parked_manually and command == "hold")
         pool.rightly_stopped &= state.mode != "up"
 
     def call(self, name, effect):

@@ -11,8 +11,9 @@ from gpuyard.teardown.alerts import NO_POOL, Alert, Alerts, hourly_text
 
 
 def job_alerts(texts: Alerts, snapshot: JobSnapshot, settings: PoolSettings, group: Group) -> Iterator[Alert]:
+    """Yields the alerts about a job: its end, a fallback to TCP, a stall, unsaved checkpoints and replaced nodes."""
     job, progress, result = snapshot.job, snapshot.progress, snapshot.result
-    name, logs = job.spec.name, f"look at {texts.command('logs', job.id)}"
+    name, logs = job.spec.name, f"check {texts.command('logs', job.id)}"
     cost = (
         f"its pool costs {hourly_text(settings.hourly_usd(group.desired))}" if group.desired else "its pool is parked"
     )
@@ -33,9 +34,9 @@ def job_alerts(texts: Alerts, snapshot: JobSnapshot, settings: PoolSettings, gro
         remedy = f"{logs}; {cancel}, and `--stall-timeout` restarts such a job by itself"
         yield alert(f"stall/{progress.stalled_since}", what, progress.stalled_since, remedy)
     if progress.saving_problem:
-        remedy = f"mend that, or copy them from the node with {texts.command('shell')}; a park would lose them"
+        remedy = f"fix that, or copy them from the node with {texts.command('shell')}; a park would lose them"
         yield alert("saving", f"has checkpoints only on a node's disk. {progress.saving_problem}", texts.now, remedy)
     for node, at in job.replaced.items():
-        # The other keys count starts of the whole pool that have failed.
+        # The other keys, `all at TIME`, record failed starts of the entire pool.
         if node.startswith("i-"):
             yield alert(f"replaced/{node}", f"gets another node in place of {node}", at, logs)

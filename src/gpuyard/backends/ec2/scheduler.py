@@ -92,7 +92,8 @@ class Ec2Scheduler(Scheduler):
             nodes = count(snapshot.job.nodes, "ready node")
             self._end(state.name, "stopped", f"the pool did not reach {nodes} in {MOST_WAKES} tries: {state.reason}")
         elif group.desired and group.nodes >= group.desired:
-            # EC2 gave every node, so it is not capacity that is lacking, and each wake would bill the whole pool.
+            # EC2 gave every node, so it is not capacity that is lacking, and each wake would bill the entire pool.
+            # The key `all at TIME` is stored in `Job.replaced`, so it must never be reworded.
             self._count_failures(state.name, {f"all at {state.since:.0f}": state.reason}, whole_pool=True)
 
     def resume(self, pool: HandledPool, context: PassContext) -> None:

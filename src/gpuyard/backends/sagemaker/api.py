@@ -1,4 +1,4 @@
-"""The calls to SageMaker with which a training job is followed and stopped."""
+"""The SageMaker calls that follow and stop a training job."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpuyard.backends.sagemaker.records import TrainingJob, observe
 def _unless_already_over() -> Iterator[None]:
     """Ignores SageMaker's refusal to stop what has ended.
 
-    That has no error code of its own. If the refusal had another cause, the next pass makes the call again.
+    The refusal has no error code of its own. If it had another cause, the next pass makes the call again.
     """
     try:
         yield
@@ -34,7 +34,7 @@ class TrainingJobs:
     aws: Aws
 
     def refreshed(self, job: TrainingJob, now: float) -> TrainingJob:
-        """The record with SageMaker's present answer applied. A job that has settled costs no call."""
+        """Returns the record, updated from SageMaker. No call is made for a job that has settled."""
         if job.is_settled:
             return job
         try:

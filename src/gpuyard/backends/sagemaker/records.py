@@ -1,4 +1,4 @@
-"""What the state table holds about a SageMaker job, and how SageMaker's answers move it on. Pure."""
+"""The state table's record of a SageMaker job, and how DescribeTrainingJob updates it. It makes no AWS calls."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LIMITS = {"MaxRuntimeExceeded": "max_runtime is reached", "MaxWaitTimeExceeded"
 
 @dataclass(frozen=True)
 class TrainingJob(Record):
-    """Under SageMaker's name for it. The cap touches no job that has no such record."""
+    """A SageMaker job, stored under its training job name. The cap never stops a job that has no such record."""
 
     kind: ClassVar[str] = "training-job"
 
@@ -37,22 +37,22 @@ class TrainingJob(Record):
     submitted_at: float
     # By the system clock, to compare with the times of objects in S3.
     created_at: float
-    # With spot, where SageMaker limits only the sum of waiting and running.
+    # Set only for spot, where gpuyard enforces it, because SageMaker limits only the sum of waiting and running.
     max_wait: float | None = None
     waited_seconds: float = 0
     # Why gpuyard has asked SageMaker to stop it.
     stop_reason: str = ""
-    # SageMaker's secondary status, and its words for it.
+    # SageMaker's secondary status, and its status message.
     step: str = ""
     detail: str = ""
     seen_at: float = 0
-    # Counted by gpuyard while it runs, and SageMaker's own figures once it has ended.
+    # gpuyard counts these seconds while the job runs, and takes SageMaker's own figures once it has ended.
     running_seconds: float = 0
     billed_seconds: float | None = None
     is_warm: bool = False
     warm_seconds: float = 0
     result: Result | None = None
-    # Whether a person has cancelled it. The first release's Lambda drops this field when it rewrites the record.
+    # Whether the user has cancelled the job. The first release's Lambda drops this field when it rewrites the record.
     cancel_requested: bool = False
 
     @property
@@ -64,13 +64,14 @@ class TrainingJob(Record):
         return CANCELLED if self.is_cancelled else self.stop_reason
 
     def cancelled(self) -> TrainingJob:
-        """The record with a person's cancel. A job that is already being stopped keeps its first reason."""
+        """Returns the record with the user's cancel. A job that is already being stopped keeps its first reason."""
         return (
             self if self.stop_reason else replace(self, cancel_requested=True, stop_reason=_FIRST_RELEASE_CANCEL_REASON)
         )
 
     @property
     def is_settled(self) -> bool:
+        """Whether the job has ended and has no warm pool, so that its cost is final."""
         return self.result is not None and not self.is_warm
 
     @property
@@ -82,7 +83,7 @@ class TrainingJob(Record):
 
     @property
     def usd(self) -> float:
-        """What spot saves is known only at the end, so until then this is too high."""
+        """The job's cost so far. It is too high for a running spot job, whose saving is known only at the end."""
         return self.usd_for(
             (self.running_seconds if self.billed_seconds is None else self.billed_seconds) + self.warm_seconds
         )
@@ -94,11 +95,13 @@ class TrainingJob(Record):
 
 @dataclass(frozen=True)
 class PastTrainingJob(TrainingJob):
+    """A settled job's record in the history partition, which passes do not read."""
+
     partition: ClassVar[str] = HISTORY_PARTITION
 
 
 def observe(job: TrainingJob, answer: Mapping[str, Any] | None, now: float) -> TrainingJob:
-    """`answer` is DescribeTrainingJob's, or None if SageMaker has no such job."""
+    """Returns the record, updated from DescribeTrainingJob's `answer`, which is None if SageMaker has no such job."""
     if answer is None or answer["TrainingJobStatus"] == "Deleting":
         if not job.step and now < job.submitted_at + _CREATED_WITHIN:
             return job

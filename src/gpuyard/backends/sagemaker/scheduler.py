@@ -15,7 +15,7 @@ from gpuyard.teardown.workload import JobCost, LiveJob, Unknown, Workload
 
 
 def _subject(name: str) -> tuple[str, str]:
-    """How errors name a job, and the prefix of its alerts' keys."""
+    """Returns the job's name for error messages, and the prefix of its alert keys."""
     return f"the SageMaker job {name}", f"training/{name}/"
 
 
@@ -23,7 +23,7 @@ def _alerts(texts: Alerts, job: TrainingJob) -> Iterator[Alert]:
     amount = f"at least ${job.usd:,.2f}" if job.usd_is_lower_bound else f"${job.usd:,.2f}"
     cost = f"it has cost {amount if job.node_usd else 'an unknown amount'} on SageMaker"
     if job.is_warm:
-        cost += ", and its warm pool goes on billing"
+        cost += ", and its warm pool is still billing"
     return texts.of_job_result(f"training/{job.name}/", job.name, job.job_name, job.result, cost)
 
 
