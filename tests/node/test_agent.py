@@ -72,7 +72,7 @@ def test_a_stop_request_is_shown_and_answered_only_when_the_work_is_saved(runnin
     terminal.touch()
     (marker := running.machine.root / "run/gpuyard/saving/checkpoint").touch()
     running.table.put(
-        PoolNotice("main", StopRequest("stop-1", 2e9, "parked by hand"), {"cap/80": "80% is spent\x1b[2J"})
+        PoolNotice("main", StopRequest("stop-1", 2e9, "parked manually"), {"cap/80": "80% is spent\x1b[2J"})
     )
     eventually(lambda: "Save your work" in terminal.read_text())
     assert json.loads((running.machine.root / "run/gpuyard/stop").read_text())["deadline"] == 2e9
@@ -103,5 +103,5 @@ def test_restarts_long_after_any_work_do_not_start_the_idle_clock_again(running)
 def test_a_node_that_failed_for_a_missing_gpu_holds_up_no_stop(node):
     node.control("gpus", "NVIDIA H100\n" * 7)
     assert node.boot().status == "failed"
-    node.table.put(PoolNotice("main", StopRequest("stop-1", 2e9, "parked by hand")))
+    node.table.put(PoolNotice("main", StopRequest("stop-1", 2e9, "parked manually")))
     assert node.report_when(lambda report: report.stopped_for == "stop-1").activity == "unknown"

@@ -9,7 +9,7 @@ from tests.support.commands import run
 USUAL = [
     "The pool main will be parked: it is idle.\nWhen: soon",
     "The pool main was parked: idle for 5m.",
-    "The cluster will be released: Lustre goes once it is exported.",
+    "The cluster will be released: Lustre is deleted after its export.",
     "The cluster was released. Checkpoints and work are in S3",
 ]
 FALSE_ALARM = "The cluster could not be released, and all its data is kept"

@@ -209,7 +209,7 @@ def test_without_its_association_a_folder_is_kept_until_the_loss_is_accepted(sit
     link = site.resource("lustre", "FSx::DataRepositoryAssociation", "checkpoints")
     site.aws.fsx.delete_data_repository_association(AssociationId=link)
     (only_copy := site.fsx / "checkpoints/step-2").write_text("weights")
-    assert "/fsx/checkpoints to S3 is missing" in site.gpuyard("release", expect=1).text
+    assert "association of /fsx/checkpoints is missing" in site.gpuyard("release", expect=1).text
     # A node is needed to copy the files, so `up` only warns.
     assert link in site.gpuyard("up").text
     assert (site.nodes, only_copy.exists()) == (1, True)

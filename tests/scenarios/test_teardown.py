@@ -176,7 +176,7 @@ def test_an_error_in_one_pool_fails_the_invocation_for_the_alarm(user):
     deployed(user, compute__nodes=1, teardown__idle_after="never")
     damaged = {"pk": {"S": "control"}, "sk": {"S": "pool/main"}, "body": {"S": "{"}}
     user.aws.dynamodb.put_item(TableName="gpuyard-demo", Item=damaged)
-    alert(user, "cannot judge the pool main")
+    alert(user, "cannot evaluate the pool main")
     eventually(
         lambda: (
             "OperationError: the pool main"

@@ -253,7 +253,9 @@ def test_one_damaged_record_stops_no_other_pool_and_no_deletion_follows(record):
     world.stored[record] = DAMAGED
     outcome = world.minutes(60)
     assert ([name for _, name, _ in world.parks], set(world.stacks)) == (["main"], {"compute"})
-    assert bool(outcome.errors) == any("cannot evaluate" in text for text in told(world)) == (record != "alerts/cluster")
+    assert (
+        bool(outcome.errors) == any("cannot evaluate" in text for text in told(world)) == (record != "alerts/cluster")
+    )
 
 
 def test_the_cap_still_parks_a_pool_whose_record_cannot_be_read_and_leaves_that_record_alone():
