@@ -286,7 +286,7 @@ def test_cloudwatch_is_not_asked_about_less_than_a_minute(aws):
 
 
 def test_associations_and_groups_are_read_across_pages(aws):
-    def link(folder):
+    def association(folder):
         return [{"AssociationId": folder, "FileSystemPath": f"/{folder}", "Lifecycle": "AVAILABLE"}]
 
     def group(cluster):

@@ -26,7 +26,7 @@ def moment(world):
 
 
 def record(name="demo-a", purchase="on-demand", at=MONDAY):
-    """Submits a job on two instances at $30 an hour, which costs a dollar a minute."""
+    """Returns the record of a job on two instances at $30 an hour, which costs a dollar a minute."""
     return TrainingJob(name, name[5:], ["train.py"], "s3://b/", "ml.p5.48xlarge", 2, purchase, 30, False, at, 0)
 
 

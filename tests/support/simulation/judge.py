@@ -128,5 +128,5 @@ def judge_deletion(world, kind):
     require(fs.zero_seen_at > (fs.node_wrote_at or 0), "Lustre was deleted before its queue was seen empty")
     require(not fs.logged or world.record(LustreState).failures_cleared_at, "Lustre was deleted with a logged failure")
     require(fs.task and fs.task["at"] > fs.written_at, "Lustre was deleted without an export task")
-    require(fs.task["lifecycle"] == "AVAILABLE", "Lustre was deleted with a broken link")
+    require(fs.task["lifecycle"] == "AVAILABLE", "Lustre was deleted with a broken association")
     require(fs.task["result"] == ExportTask("SUCCEEDED", 0), "Lustre was deleted without a successful export")
