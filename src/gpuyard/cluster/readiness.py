@@ -15,7 +15,7 @@ from gpuyard.cluster.parts import Parts, TeardownFault
 from gpuyard.cluster.recovery_advice import is_replaceable, rebuilding_text, way_out
 from gpuyard.state.records import CLUSTER, LustreState, Release
 from gpuyard.teardown.commands import Commands
-from gpuyard.teardown.imports import as_imported, broken_link, import_status, pending_links
+from gpuyard.teardown.imports import as_imported, broken_association, import_status, pending_associations
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import EXPORTED_FOLDERS, REVISION_OUTPUT, ClusterId, StackKind
 from gpuyard.util.wording import listing
@@ -170,10 +170,10 @@ class Readiness:
         return self._retry_import(commands, known, associations) if known.import_problem else None
 
     def _retry_import(self, commands: Commands, lustre: LustreState, associations: Sequence[Association]) -> Wait:
-        cluster, pending = self.cluster, pending_links(lustre, associations)
+        cluster, pending = self.cluster, pending_associations(lustre, associations)
         # An import would overwrite a file that a node has changed and FSx has not yet exported.
         is_retry_safe = lustre.writer_seen_at is None or not any(each.folder in EXPORTED_FOLDERS for each in pending)
-        if self._import_retried or not is_retry_safe or broken_link(pending):
+        if self._import_retried or not is_retry_safe or broken_association(pending):
             raise OperationError(
                 f"Nothing was started, because files are missing on /fsx. {lustre.import_problem}.\n"
                 f"The log group {cluster.names.lustre_logs} names them. "

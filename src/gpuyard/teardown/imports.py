@@ -36,12 +36,12 @@ class ImportStatus:
         return self.waiting_for or self.problem
 
 
-def pending_links(lustre: LustreState, associations: Sequence[Association]) -> list[Association]:
+def pending_associations(lustre: LustreState, associations: Sequence[Association]) -> list[Association]:
     """Returns the data repository associations whose import has neither succeeded nor been accepted."""
     return [association for association in associations if association.id not in lustre.imported_links]
 
 
-def broken_link(associations: Sequence[Association]) -> Association | None:
+def broken_association(associations: Sequence[Association]) -> Association | None:
     """Returns the first data repository association that has failed or is misconfigured."""
     return next(
         (association for association in associations if association.lifecycle in ("FAILED", "MISCONFIGURED")), None
@@ -50,7 +50,7 @@ def broken_link(associations: Sequence[Association]) -> Association | None:
 
 def import_status(file_systems: FileSystems, lustre: LustreState, associations: Sequence[Association]) -> ImportStatus:
     """Reads FSx's import tasks, and returns the state of the import."""
-    if not (pending := pending_links(lustre, associations)):
+    if not (pending := pending_associations(lustre, associations)):
         # An association whose import failed may have been removed since, so clear the problem.
         return ImportStatus(replace(lustre, import_problem="", import_retry_id=None))
     # A task does not name its association, so the two are matched by age and by count.
@@ -63,7 +63,7 @@ def import_status(file_systems: FileSystems, lustre: LustreState, associations: 
             association.lifecycle == "CREATING" or association.age < _TASK_APPEARS_WITHIN for association in pending
         ):
             return ImportStatus(lustre, "Lustre has not begun to import the list of files from S3")
-        if broken := broken_link(pending):
+        if broken := broken_association(pending):
             problem = (
                 f"The data repository association of /fsx/{broken.folder} is {broken.lifecycle}, "
                 "and FSx lists no import from S3 for it"
