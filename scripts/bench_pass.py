@@ -56,7 +56,7 @@ def main():
         calls, mib, seconds = measure(sandbox, assembly, 1000)
     print("One pass over 1,000 nodes, from a cold start")
     print(f"  AWS calls {calls}  (over 10 nodes: {few_calls})")
-    print(f"  time      {seconds / TIMEOUT_SECONDS:.2f} of the function's {TIMEOUT_SECONDS} s  (under 0.25)")
+    print(f"  time      {seconds / TIMEOUT_SECONDS:.2f} of the Lambda's {TIMEOUT_SECONDS} s  (under 0.25)")
     print(f"  memory    {mib / MEMORY_MIB:.2f} of its {MEMORY_MIB} MiB  (under 0.25)")
     return 0 if calls == few_calls and seconds < TIMEOUT_SECONDS / 4 and mib < MEMORY_MIB / 4 else 1
 

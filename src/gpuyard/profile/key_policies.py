@@ -55,7 +55,7 @@ def _dataset_overlaps(edit: Edit) -> str | None:
         return None
     for name, deployed in edit.old.section.datasets.items():
         if deployed is not old and folders_overlap(deployed.uri, new.uri):
-            return f"overlaps the deployed dataset {name}, and FSx links a folder only once"
+            return f"overlaps the deployed dataset {name}, and FSx associates a folder only once"
     return None
 
 

@@ -91,7 +91,7 @@ def dataset_links(profile: Profile) -> Iterator[Finding]:
     associated = [f"s3://{bucket}/{profile.checkpoint_prefix}/{folder}" for folder in EXPORTED_FOLDERS if bucket]
     for name, dataset in datasets.items():
         if other := next((uri for uri in associated if folders_overlap(uri, dataset.uri)), None):
-            problem = f"{dataset.uri} overlaps {other}, and FSx links each S3 folder only once"
+            problem = f"{dataset.uri} overlaps {other}, and FSx associates each S3 folder only once"
             yield Finding((*_DATASETS, name), problem, "Use folders of which neither contains the other.")
         associated.append(dataset.uri)
 
