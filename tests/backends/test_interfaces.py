@@ -225,6 +225,6 @@ def test_a_job_that_runs_ends_with_its_scripts_status_and_output(working_site, e
         assert (ended.failure.rank, ended.failure.last_lines[-1]) == (0, "it got an argument")
     eventually(lambda: "it got an argument" in site.gpuyard("logs", ended.id, "--node", 0))
     reader = site.client.logs(ended)
-    assert any("it got an argument" in line for line in reader.new_lines())
-    assert not any("it got an argument" in line for line in reader.new_lines())
+    assert "it got an argument" in "\n".join(reader.new_lines())
+    assert "it got an argument" not in "\n".join(reader.new_lines())
     assert site.cluster.workload().is_idle

@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from gpuyard.aws.stacks import resources_of
 from gpuyard.cluster.deployed import deployed_policy
 from tests.support.accounts import start_deploy
 from tests.support.commands import User, eventually, hearing_signals
@@ -230,6 +231,13 @@ def test_no_node_starts_beside_a_file_system_that_is_being_rolled_back(site, end
     start_deploy(site.aws, name, site.template("lustre"), [{"Key": "gpuyard:cluster", "Value": site.name}])
     eventually(lambda: site.stack("lustre").status == "ROLLBACK_IN_PROGRESS", pause=0.1)
     assert "Deploy again when that has ended" in site.gpuyard("deploy", expect=1).text
+
+    def imports():
+        (file_system,) = (each for each in resources_of(site.aws, site.stack("lustre")) if each.type == EARLY["lustre"])
+        return [task.lifecycle for task in site.clients.file_systems.tasks(file_system.physical_id)]
+
+    # FSx deletes no file system while it imports, which would fail the rollback in both cases.
+    eventually(lambda: imports() == ["SUCCEEDED"] * 2, pause=0.1)
 
     def go_on():
         assert site.nodes == 0
