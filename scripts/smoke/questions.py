@@ -288,7 +288,9 @@ QUESTIONS: dict[str, Callable[[Observations], Answer]] = {
     ),
     "Does the default image have boto3?": _boto3,
     "Does the default image's kernel have the Lustre module?": _lustre_client,
-    "Do the lnetctl steps and S3 links work for Lustre over EFA?": _never("Its file system has no EFA."),
+    "Do the lnetctl steps and data repository associations work for Lustre over EFA?": _never(
+        "Its file system has no EFA."
+    ),
     "Which updates does CloudFormation carry out by replacement?": _never("It edits no deployed profile."),
     "Does a node boot without a warning, such as one about Lustre's tuning?": _boots_without_warnings,
     "Does the example train on CUDA?": _cuda,
