@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from gpuyard.state.records import CLUSTER, Release, SentAlerts
+from gpuyard.teardown.pass_log import PassLog
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.proof import UnavailableAssociation
-from tests.support.simulation import World
+from tests.support.simulation import DAMAGED, MONDAY, World
 
 # As the first release stores a problem, and the key that its Lambda derives from that.
 STORED_PROBLEM = "FSx has logged export failures: Failed to export file"
@@ -74,9 +75,10 @@ def test_a_release_problem_is_news_by_its_kind_and_not_by_its_words():
     assert alerts_after(world, replace(reworded, problem_kind="export-queue")) == 1
 
 
-def test_a_problem_that_the_first_release_has_reported_is_not_reported_again():
+@pytest.mark.parametrize("sent_at", [{}, {STORED_KEY: MONDAY}])
+def test_a_problem_that_older_code_has_reported_is_not_reported_again(sent_at):
     world = cluster(working=False)
-    world.put(replace(earlier := world.record(SentAlerts), keys=[*earlier.keys, STORED_KEY], sent_at={}))
+    world.put(replace(earlier := world.record(SentAlerts), keys=[*earlier.keys, STORED_KEY], sent_at=sent_at))
     assert alerts_after(world, blocked(world, STORED_PROBLEM)) == 0
 
 
@@ -84,3 +86,23 @@ def test_the_first_release_finds_its_own_key_for_a_problem_that_was_reported_her
     world = cluster(working=False)
     assert alerts_after(world, blocked(world, STORED_PROBLEM, "export-failures")) == 1
     assert STORED_KEY in world.record(SentAlerts).keys
+
+
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        ("pool/main", "damage/the pool main"),
+        ("pool-settings/main", "damage/the pool main"),
+        ("job/main", "damage/the job of main"),
+        ("training-job/demo-a", "damage/the SageMaker job demo-a"),
+        ("spend/cluster", "damage/the month's spend"),
+        ("release/cluster", "damage/the release"),
+    ],
+)
+def test_a_damaged_record_is_reported_under_the_released_key_whatever_it_is_called(record, key, monkeypatch):
+    add_error = PassLog.add_error
+    monkeypatch.setattr(PassLog, "add_error", lambda log, subject, *rest: add_error(log, "other words", *rest))
+    world = cluster(working=True)
+    world.stored[record] = DAMAGED
+    world.minutes(3)
+    assert (len(world.published), world.record(SentAlerts).keys) == (1, [key])

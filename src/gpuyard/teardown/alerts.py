@@ -295,8 +295,10 @@ class Alerts:
         remedy = remedy if self.policy.has_stacks else REMEDY_IN_OWN_APP
         return Alert("failing", what, self.time(self.now), "running resources may keep billing", remedy)
 
-    def of_damage(self, subject: str, problem: str) -> Alert:
+    def of_damage(self, subject: str, problem: str, alert_prefix: str) -> Alert:
         """Returns the alert about a record in the state table that cannot be read."""
         what = f"Teardown cannot evaluate {subject}, and leaves it unchanged. {problem}"
         remedy = f"{self.command('up')} and {self.command('park')} rewrite a pool's records; delete any other record"
-        return Alert(f"damage/{subject}", what, self.time(self.now), "running resources keep billing", remedy)
+        return Alert(
+            first_release.damage_key(alert_prefix), what, self.time(self.now), "running resources keep billing", remedy
+        )

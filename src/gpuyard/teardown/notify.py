@@ -29,13 +29,16 @@ class AlertHistory:
         self._earlier = records.get_if_readable(SentAlerts, CLUSTER) or SentAlerts(CLUSTER)
         lasting = {alert.key for alert in alerts}
         self._keys = {key for key in self._earlier.keys if key in lasting or key.startswith(tuple(unchecked_prefixes))}
-        # The first release does not record when it sent an alert, which tells its keys from those written here.
-        sent_by_first_release = set(self._earlier.keys) - set(self._earlier.sent_at)
-        self._keys |= {alert.key for alert in alerts if alert.first_release_key in sent_by_first_release}
+        self._keys |= {alert.key for alert in alerts if self._was_sent_by_older_code(alert)}
         # The repeat interval of an alert that the first release sent counts from now.
         self._sent_at = {alert.key: now for alert in alerts if alert.repeat_after and alert.key in self._keys}
         self._sent_at |= {key: at for key, at in self._earlier.sent_at.items() if key in self._keys}
         self._first_release_keys = {alert.key: alert.first_release_key for alert in alerts if alert.first_release_key}
+
+    def _was_sent_by_older_code(self, alert: Alert) -> bool:
+        """Whether the first release's key stands alone. This code stores it only beside a key of its own."""
+        prefix = alert.key.rpartition("/")[0]
+        return [key for key in self._earlier.keys if key.startswith(prefix)] == [alert.first_release_key]
 
     def is_due(self, alert: Alert) -> bool:
         """Whether the alert has never been sent, or is due to be repeated."""

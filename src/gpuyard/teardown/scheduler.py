@@ -79,7 +79,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def observe(self, job_name: str | None = None) -> Workload:
-        """Reads the backend's jobs, and changes nothing. With a `job_name` it may skip all other jobs.
+        """Reads the backend's jobs, and changes nothing. With a `job_name` it need only report a live job of that name.
 
         A job that cannot be read goes into `Workload.unknown`, so that the others are still reported.
         """

@@ -10,6 +10,7 @@ from gpuyard.backends.sagemaker.status import training_job_status
 from gpuyard.jobs.status import Bill
 from gpuyard.operations.deploy_plan import command_that_ends_sagemaker_job
 from gpuyard.profile.unsafe_edits import refusals
+from gpuyard.state.job_records import Result
 from gpuyard.state.records import Spend
 from gpuyard.teardown.policy import Policy
 from gpuyard.util.errors import OperationError
@@ -116,10 +117,11 @@ def test_asking_after_one_name_describes_no_other_job():
     for number in range(30):
         train(world, f"demo-{number}")
     end(world, world.sagemaker["demo-8"])
+    world.put(replace(record("demo-warm"), result=Result("succeeded", "", world.time), is_warm=True))
     calls = []
     world.before_call = calls.append
-    places = [{job.name: job.place for job in world.workload(job_name=name).jobs} for name in ("7", "8", "new")]
-    assert places == [{"7": "SageMaker"}, {}, {}]
+    places = [{job.name: job.place for job in world.workload(job_name=name).jobs} for name in ("7", "8", "new", "warm")]
+    assert places == [{"7": "SageMaker"}, {}, {}, {}]
     assert [call for call in calls if call != "control"] == ["describe_training_job"] * 2
 
 

@@ -46,7 +46,7 @@ class SageMakerScheduler(Scheduler):
             try:
                 job = self.records.get(TrainingJob, name)
                 # Each job that has not settled costs a call to SageMaker, which throttles them.
-                if job and job_name in (None, job.job_name):
+                if job and (job_name is None or (job.job_name == job_name and job.result is None)):
                     self._jobs[name] = self._api.refreshed(job, self.now)
             except Exception as error:
                 subject, prefix = _subject(name)
