@@ -41,6 +41,11 @@ def test_what_is_right_is_not_warned_of(tmp_path, command):
     assert warnings(tmp_path, command, "# torchrun --standalone\npip install deepspeed wandb") == []
 
 
+def test_the_words_in_a_compiled_program_are_not_warned_of(tmp_path):
+    (tmp_path / "train").write_bytes(b"\x7fELF\0\xff\nusage: train --standalone")
+    assert warnings(tmp_path, "./train") == []
+
+
 def test_a_torchrun_that_could_only_hang_is_refused(tmp_path):
     with pytest.raises(InputError, match="Leave it out"):
         warnings(tmp_path, "torchrun --standalone train.py")

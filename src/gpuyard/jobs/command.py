@@ -103,16 +103,9 @@ class _Reader:
         path = path if path.is_relative_to(root) else path.parent.resolve() / path.name
         return path.relative_to(root).as_posix() if path.is_relative_to(root) else None
 
-    def _content(self, name: str) -> bytes:
-        try:
-            with (self.folder.path / name).open("rb") as file:
-                return file.read(_READ_BYTES)
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
     def _start_of(self, name: str) -> tuple[list[str], bool]:
         """Returns the words that start a file of the folder, and whether they run once on each node."""
-        content, suffix = self._content(name), PurePosixPath(name).suffix
+        content, suffix = beginning_of(self.folder.path / name), PurePosixPath(name).suffix
         first_line = content.partition(b"\n")[0]
         if content.startswith(b"\x7fELF"):
             return [f"./{name}"], True
@@ -136,7 +129,7 @@ class _Reader:
         return [f"./{name}"] if first_line.startswith(b"#!") else ["bash", _not_an_option(name)], True
 
     def _refuse_windows_line_endings(self, name: str) -> None:
-        if self._content(name).partition(b"\n")[0].endswith(b"\r"):
+        if beginning_of(self.folder.path / name).partition(b"\n")[0].endswith(b"\r"):
             raise InputError(
                 f"{name} has Windows line endings, which Linux reads as part of each line. "
                 f"Convert it: dos2unix {shlex.quote(name)}"
@@ -197,6 +190,15 @@ class _Reader:
         if guess or not may_be_installed:
             hint = f". Did you mean {guess}? It" if guess else ", so the job"
             self.warnings.append(f"{problem}{hint} will fail unless the nodes have {name}")
+
+
+def beginning_of(file: Path) -> bytes:
+    """Returns as much of a script or a program as the checks look at."""
+    try:
+        with file.open("rb") as reader:
+            return reader.read(_READ_BYTES)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _has_variable(word: str) -> bool:

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from gpuyard.jobs.command import beginning_of
 from gpuyard.jobs.request import Request
-from gpuyard.runtime.requirements_file import read_text
 from gpuyard.runtime.words import PYTHON, script_index
 from gpuyard.util.errors import InputError
 
@@ -41,7 +41,9 @@ def spanning_warnings(request: Request, *, nodes: int, gpus_per_node: int) -> It
     if program == "torchrun" and "--standalone" in words and "--nnodes" not in typed:
         raise InputError(f"With --standalone, torchrun would wait for {nodes} nodes and reach none. Leave it out.")
     is_shell_script = script in request.folder.files and not script.endswith(".py")
-    lines = read_text(request.folder.path / script).splitlines() if is_shell_script else []
+    content = beginning_of(request.folder.path / script) if is_shell_script else b""
+    # The words in a compiled program are no commands.
+    lines = [] if b"\0" in content else content.decode(errors="replace").splitlines()
     text = "\n".join(line for line in (typed, *lines) if not line.lstrip().startswith("#"))
     if "--standalone" in text:
         yield f"with --standalone, torchrun cannot reach the job's other nodes. Leave it out to train on all {nodes}"
