@@ -201,7 +201,7 @@ class Host:
         }
         (self._folder / "plan.json").write_text(json.dumps(plan))
         try:
-            self._prepare(secrets, self._shared_build())
+            self._prepare(secrets)
             if self._job.has_environment:
                 await_hosts(address, port, rank=rank, hosts=len(self._hosts), check_wanted=self._check_wanted)
         except _StoppedError:
@@ -239,9 +239,9 @@ class Host:
         name, folder = os.environ["TRAINING_JOB_NAME"], self._folder / "environment"
         return SharedBuild(boto3.client("s3"), job.bucket, job.prefix, name, folder)
 
-    def _prepare(self, secrets: dict[str, str], shared: SharedBuild | None) -> None:
+    def _prepare(self, secrets: dict[str, str]) -> None:
         """Builds the job's environment, as its first host or with what that host has recorded in S3."""
-        if shared is None:
+        if (shared := self._shared_build()) is None:
             self._build(secrets)
             return
         from boto3.exceptions import Boto3Error

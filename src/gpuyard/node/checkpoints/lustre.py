@@ -51,7 +51,8 @@ MOST_FILES = 100_000
 # Reading a file that FSx has only listed makes it fetch the object, so a state copies only so many small files.
 _MOST_SMALL_COPIES = 200
 # Until later saves have shown which names the script writes again, a folder of up to this size is copied, not linked.
-_FIRST_SAVE_COPIED_BYTES = 32 * 2**30
+# It is also the most that is copied while the nodes wait to start.
+_QUICKLY_COPIED_BYTES = 32 * 2**30
 # Kept files may use the file system only while it has room for this many more saves.
 _ROOM_FOR_SAVES = 3
 
@@ -226,11 +227,11 @@ class LustreFolder:
         copied = {name for name in new[:_MOST_SMALL_COPIES] if files[name].size <= COPIED_BYTES}
         size = sum(files[name].size for name in new)
         # A state without an attempt is recorded while all nodes wait to start.
-        has_time = bool(state.summary.attempt) or size <= _FIRST_SAVE_COPIED_BYTES
+        has_time = bool(state.summary.attempt) or size <= _QUICKLY_COPIED_BYTES
         if has_time and shutil.disk_usage(self._files).free > (_ROOM_FOR_SAVES + 1) * size:
             # A first save that pauses takes several states.
             is_early = bool(state.summary.attempt) and state.number <= KEPT_STATES
-            is_small_and_early = is_early and state.summary.size <= _FIRST_SAVE_COPIED_BYTES
+            is_small_and_early = is_early and state.summary.size <= _QUICKLY_COPIED_BYTES
             copied |= {name for name in new if name in earlier.files or is_small_and_early}
         return all(
             preserve(self.path / name, files[name], self._files / state.files[name].version, copy=name in copied)
