@@ -99,6 +99,18 @@ def test_a_child_that_is_still_writing_when_the_ranks_have_ended_is_waited_for(d
     assert there.restore() == {"final.pt": b"whole"}
 
 
+def test_the_first_node_takes_part_in_each_commit_without_polling(disks, monkeypatch):
+    here, _ = disks
+    monkeypatch.setattr(savers, "_OWN_NODE_POLL_SECONDS", 3600)
+    saver = here.start()
+    for name in ("step-1", "step-2"):
+        here.write(name)
+        written_at = time.time()
+        assert eventually(lambda written_at=written_at: saver.saved_through > written_at and saver.checkpointed)
+        assert eventually(lambda name=name: name in here.store.read().manifest.files)
+    here.finish()
+
+
 def test_skipped_saves_are_warned_of(disks, monkeypatch):
     here, _ = disks
     saver, transfers = here.start(), here.store.bucket.transfers

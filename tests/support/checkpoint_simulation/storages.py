@@ -10,7 +10,7 @@ from gpuyard.node.checkpoints.coordinator import Coordinator
 from gpuyard.node.checkpoints.files import scan
 from gpuyard.node.checkpoints.local import LocalFolder
 from gpuyard.node.checkpoints.participant import Participant
-from gpuyard.node.checkpoints.savers import LustreSaver
+from gpuyard.node.checkpoints.savers import _IDLE_POLL_SECONDS, LustreSaver
 from gpuyard.node.checkpoints.states import read_state
 from gpuyard.node.checkpoints.store import Store
 from gpuyard.node.system import NodeError
@@ -38,6 +38,8 @@ class NodeDisks:
             error_rate=random.choice([0, 0, 0.01, 0.03]),
         )
         self.bucket.on_write, self.deletions = self._on_write, random.random() < 0.7
+        # Between commits, a node may ask S3 for news as seldom as a real one does.
+        self.longest_pause = _IDLE_POLL_SECONDS
         self._disks, self._next_disk = list(range(nodes)), nodes
         self._threads, self._participants, self.ending, self.gone = {}, {}, {}, set()
 
@@ -98,21 +100,24 @@ class NodeDisks:
         self._world.stop(*self._threads.get(rank, ()))
         folder, now = self._local(rank), self._world.now
         participant = self._participants[rank] = Participant(folder, self._attempt, rank, now, self.gone.copy)
-        steps = [lambda: participant.scan(self.ending.get(rank)), lambda: participant.exchange(nothing)]
+        steps = [
+            (lambda: participant.scan(self.ending.get(rank)), lambda: True),
+            (lambda: participant.exchange(nothing), lambda: self.ending or participant.request.chosen),
+        ]
         if rank == 0:
             nodes = len(self._disks)
             self.coordinator = Coordinator(folder.store, self._attempt, nodes, folder.ledger.trial, now, self.gone.copy)
-            steps.append(self.coordinator.step)
-        self._threads[rank] = [self._world.start(self._repeat, step, participant) for step in steps]
+            steps.append((self.coordinator.step, lambda: self.ending or self.coordinator.request.chosen))
+        self._threads[rank] = [self._world.start(self._repeat, *each) for each in steps]
 
-    def _repeat(self, step, participant):
-        pause = self._random.uniform(0.5, 1.1)
+    def _repeat(self, step, is_busy):
+        busy_pause, idle_pause = self._random.uniform(0.5, 1.1), self._random.uniform(0.5, self.longest_pause)
         while True:
             try:
                 step()
             except (ClientError, NodeError):
                 self._world.sleep(1)
-            self._world.sleep(pause)
+            self._world.sleep(busy_pause if is_busy() else idle_pause)
 
     def lose(self, rank):
         self._world.stop(*self._threads.pop(rank))

@@ -12,14 +12,14 @@ REST_SECONDS = 20
 
 
 class Nodes:
-    """Two nodes with the real commit code, and an S3 that is quick and reliable until a test says otherwise."""
+    """Two prompt nodes with the real commit code, and an S3 that is quick and reliable until a test says otherwise."""
 
     def __init__(self, root, *, deletions=True):
         self.world, self.attempts = World(), 0
         self.disks = NodeDisks(self.world, Random(0), root, 2, lambda _: None)
         self.bucket, self.disks.deletions = self.disks.bucket, deletions
         self.bucket.latency, self.bucket.bytes_per_second, self.bucket.error_rate = 0.02, 10**9, 0
-        self.bucket.on_write = lambda key: None
+        self.bucket.on_write, self.disks.longest_pause = lambda key: None, 1.1
 
     def restore(self, trial=None):
         """Returns the files that the next attempt would find."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
@@ -18,6 +18,7 @@ from gpuyard.node.transfer.transfers import Transfers
 # Each object that gpuyard uploads names its file's version under this metadata key.
 VERSION_KEY = "gpuyard-version"
 
+_T = TypeVar("_T")
 _THREADS = 32
 _COPY_PART_BYTES = 128 * 2**20
 _DELETIONS_PER_CALL = 1000
@@ -36,6 +37,14 @@ class Copy:
 def _exclude_annotations(params: dict[str, Any], **_: object) -> None:
     """Copying annotations would need permissions that nodes lack. A node's boto3 may be too old for the parameter."""
     params["headers"]["x-amz-object-annotation-directive"] = "EXCLUDE"
+
+
+def _for_each(keys: Collection[str], call: Callable[[str], _T]) -> list[_T]:
+    """Makes a call for each key, side by side. Most often there is one key, which is not worth a thread."""
+    if len(keys) < 2:
+        return list(map(call, keys))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(call, keys))
 
 
 class Bucket:
@@ -57,18 +66,15 @@ class Bucket:
         def read_one(key: str) -> str:
             return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read().decode(errors="replace")
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(read_one, keys))
+        return _for_each(keys, read_one)
 
     def write(self, texts: dict[str, str]) -> None:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(lambda key: self._s3.put_object(Bucket=self.name, Key=key, Body=texts[key].encode()), texts))
+        _for_each(texts, lambda key: self._s3.put_object(Bucket=self.name, Key=key, Body=texts[key].encode()))
 
     def versions(self, keys: Sequence[str]) -> list[str | None]:
         """Returns the version that each object names, or None for one that gpuyard's nodes have not uploaded."""
-        with ThreadPoolExecutor(_THREADS) as pool:
-            heads = pool.map(lambda key: self._s3.head_object(Bucket=self.name, Key=key), keys)
-            return [{k.lower(): v for k, v in head["Metadata"].items()}.get(VERSION_KEY) for head in heads]
+        heads = _for_each(keys, lambda key: self._s3.head_object(Bucket=self.name, Key=key))
+        return [{k.lower(): v for k, v in head["Metadata"].items()}.get(VERSION_KEY) for head in heads]
 
     def copy(self, copies: Sequence[Copy]) -> None:
         config = TransferConfig(

@@ -61,8 +61,8 @@ class Participant:
         self.request, self._read_at = Request(), 0.0
         self._status, self._published = NodeStatus(), NodeStatus()
         self._etags: dict[str, str] = {}
-        # Each node's snapshot in the last commit, and this node's.
-        self._last_commit, self._committed = list[int](), 0
+        # Each node's snapshot in the last commit.
+        self._last_commit: list[int] = []
         self._logs_uploaded_at: dict[str, float] = {}
         self.is_uploading = False
         # Whether the node has nothing left to do, and how many of its files went to work/interrupted/ in the end.
@@ -71,10 +71,10 @@ class Participant:
         self.saved_through = 0.0
 
     @property
-    def is_awaited(self) -> bool:
-        """Whether a commit is in progress, or this node has news for the coordinator."""
+    def has_news(self) -> bool:
+        """Whether this node has something to tell the coordinator."""
         with self._lock:
-            return bool(self.request.chosen) or self._has_news(self.snapshots.all)
+            return self._has_news(self.snapshots.all)
 
     def _has_news(self, snapshots: list[Snapshot]) -> bool:
         """That a snapshot has lasted longer is news only if the coordinator has asked."""
@@ -101,7 +101,7 @@ class Participant:
             # A commit that has nothing new from this node can still delete files here.
             with self._lock:
                 self.snapshots.note_committed(request.committed[self._node], request.deleted)
-            self._last_commit, self._committed = request.committed, request.committed[self._node]
+            self._last_commit = request.committed
         if request.is_done or 0 in self._gone():
             if self.snapshots.is_final:
                 self._conclude(check_wanted)
@@ -228,4 +228,5 @@ class Participant:
     @property
     def is_all_committed(self) -> bool:
         """Whether the folder, as the ranks have left it, is part of the newest commit."""
-        return self.snapshots.is_final and self.snapshots.all[-1].number == self._committed
+        committed = self._last_commit[self._node] if self._last_commit else None
+        return self.snapshots.is_final and self.snapshots.all[-1].number == committed

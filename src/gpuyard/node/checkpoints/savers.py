@@ -13,7 +13,7 @@ from gpuyard.node.checkpoints.coordinator import Coordinator
 from gpuyard.node.checkpoints.files import scan
 from gpuyard.node.checkpoints.local import LocalFolder
 from gpuyard.node.checkpoints.lustre import MOST_FILES, LustreFolder
-from gpuyard.node.checkpoints.messages import Ending
+from gpuyard.node.checkpoints.messages import Ending, Request
 from gpuyard.node.checkpoints.participant import Participant
 from gpuyard.node.checkpoints.watcher import FolderWatcher
 from gpuyard.node.sensors import SAVING_FOLDER
@@ -24,8 +24,14 @@ from gpuyard.util.wording import count
 
 # The pause between scans is this many times the length of a scan, so that a folder of many files is scanned less often.
 _SCAN_SHARE, _SHORTEST_SCAN_PAUSE, _LONGEST_LOCAL_SCAN_PAUSE = 50, 0.5, 20
-# The nodes ask S3 for news this often. In a large pool they wait longer, by this much for each node.
-_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS, _POLL_SHARE_PER_NODE = 0.25, 2, 0.01
+# The nodes ask S3 for news this often during a commit, and between commits. The calls are most of the CPU time that
+# saving takes. In a large pool they wait longer, by this much for each node.
+_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS, _POLL_SHARE_PER_NODE = 0.25, 5, 0.01
+# The sandbox's fast clock shortens the pause between commits only down to this.
+_SHORTEST_IDLE_POLL_SECONDS = 2
+# The coordinator wakes its own node's participant, which therefore polls only to see whether a log is due.
+_OWN_NODE_POLL_SECONDS = 20
+_REPORT_SECONDS = 2
 _RETRY_SECONDS = 5
 # A rank that has exited may have left a child process to finish its checkpoint.
 _WRITERS_TIMEOUT = 10 * MINUTE
@@ -184,51 +190,69 @@ class CommitSaver(Saver):
         self._scan_pause, self._writers_deadline = _SHORTEST_SCAN_PAUSE, 0.0
         self._was_writing, self._warned_of = False, set[str]()
         self._threads: list[threading.Thread] = []
+        # Setting one of these ends that thread's pause.
+        self._wake = {name: threading.Event() for name in ("scan", "upload", "report", "commit")}
         self.is_complete = False
 
     def start(self) -> None:
         with contextlib.suppress(OSError), self._reserve.open("wb") as file:
             file.write(bytes(_RESERVED_BYTES))
         self._repeat("scan", self._scan, lambda: _BUSY_POLL_SECONDS if self._ending else self._scan_pause)
-        self._repeat("upload", self._exchange, self._poll_seconds)
-        self._repeat("report", self._report, lambda: _BUSY_POLL_SECONDS if self._ending else 1)
-        if self._coordinator:
-            self._repeat("commit", self._coordinator.step, self._poll_seconds)
+        self._repeat("upload", self._exchange, self._exchange_pause)
+        self._repeat("report", self._report, lambda: _BUSY_POLL_SECONDS if self._ending else _REPORT_SECONDS)
+        if coordinator := self._coordinator:
+            self._repeat("commit", lambda: self._coordinate(coordinator), lambda: self._poll_pause(coordinator.request))
 
     def finish(self, ending: Ending) -> None:
         with contextlib.suppress(OSError):
             self._reserve.unlink()
         self._writers_deadline = self._clock.monotonic() + _WRITERS_TIMEOUT
         self._ending = ending
+        self._wake_all()
 
     def close(self, *, has_succeeded: bool = False) -> None:
         super().close()
+        self._wake_all()
         for thread in self._threads:
             thread.join()
         self._participant.snapshots.close()
         self._marker.unlink(missing_ok=True)
+
+    def _wake_all(self) -> None:
+        for event in self._wake.values():
+            event.set()
 
     def _repeat(self, name: str, step: Callable[[], None], pause: Callable[[], float]) -> None:
         def loop() -> None:
             while not self._closed.is_set():
                 try:
                     step()
-                    self._failures.pop(name, None)
                 except Exception as error:
                     since, _ = self._failures.get(name, (self._clock.monotonic(), ""))
                     self._failures[name] = since, str(error)
                     self._closed.wait(_RETRY_SECONDS)
-                # The pause is looked at again as it passes, because it shortens as soon as there is something to do.
-                began = time.monotonic()
-                while (left := began + pause() - time.monotonic()) > 0 and not self._closed.wait(min(left, 0.5)):
-                    pass
+                else:
+                    self._failures.pop(name, None)
+                    self._wake[name].wait(pause())
+                self._wake[name].clear()
 
         self._threads.append(thread := threading.Thread(target=loop, daemon=True))
         thread.start()
 
-    def _poll_seconds(self) -> float:
-        is_idle = not (self._ending or self._participant.is_awaited)
-        return (_IDLE_POLL_SECONDS if is_idle else _BUSY_POLL_SECONDS) * (1 + self._team.nodes * _POLL_SHARE_PER_NODE)
+    def _poll_pause(self, request: Request) -> float:
+        idle = max(_IDLE_POLL_SECONDS / self._clock.pace, _SHORTEST_IDLE_POLL_SECONDS)
+        is_busy = self._ending or request.chosen
+        return (_BUSY_POLL_SECONDS if is_busy else idle) * (1 + self._team.nodes * _POLL_SHARE_PER_NODE)
+
+    def _exchange_pause(self) -> float:
+        if self._coordinator and not self._ending:
+            return _OWN_NODE_POLL_SECONDS
+        return self._poll_pause(self._participant.request)
+
+    def _coordinate(self, coordinator: Coordinator) -> None:
+        coordinator.step()
+        if coordinator.request != self._participant.request:
+            self._wake["upload"].set()
 
     def _scan(self) -> None:
         # The scan is measured in CPU time, or one stall of the disk would delay the next scan for long.
@@ -240,6 +264,8 @@ class CommitSaver(Saver):
         was_writing, self._was_writing = self._was_writing, watcher.has_open_file
         if ending and (not (was_writing or self._was_writing) or self._clock.monotonic() > self._writers_deadline):
             self._participant.scan(ending)
+        if self._participant.has_news:
+            self._wake["upload"].set()
 
     def _exchange(self) -> None:
         def check_wanted() -> None:
