@@ -26,7 +26,7 @@ from scripts.bench_transfers_servers import discard_uploads, relay, serving
 from tests.support.minio import conda_program, minio
 
 MIB = 2**20
-ROUNDS, DELAY_SECONDS, LARGE_NODE_CORES = 3, 0.02, 192
+ROUNDS, DELAY_SECONDS, LARGE_NODE_CORES = 5, 0.02, 192
 SPEED_TARGET, MEMORY_TARGET_MIB, SCALING_TARGET = 0.8, 512, 1.2
 # The number of files and their size. The runs with a delay use the shorter sets, to save time.
 SETS = {"large": (1, 2048 * MIB), "small": (10_000, 16 * 1024)}
@@ -118,7 +118,7 @@ class Bench:
             sys.exit(f"The files of the set {name} have not come back as they were.")
 
 
-def compare(bench, name, direction, url, rounds):
+def compare(bench, name, direction, url):
     """Prints gpuyard beside the fastest rival, and returns whether it meets the targets."""
     ours, first = [bench.run("gpuyard", name, direction, url)], {}
     if direction == "down":
@@ -129,7 +129,7 @@ def compare(bench, name, direction, url, rounds):
         first[client] = bench.run(client, name, direction, url, limit=limit)
     rival = min(first, key=lambda client: first[client].seconds)
     theirs = [first[rival]]
-    for _ in range(rounds - 1):
+    for _ in range(ROUNDS - 1):
         ours.append(bench.run("gpuyard", name, direction, url))
         theirs.append(bench.run(rival, name, direction, url))
     ratio = statistics.median(b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True))
@@ -157,7 +157,8 @@ def scaling(bench, name):
     cores = sorted(os.sched_getaffinity(0))
     with serving(discard_uploads) as port:
         run = functools.partial(bench.run, "gpuyard", name, "up", f"http://127.0.0.1:{port}")
-        ratio = run(before=["taskset", "--cpu-list", str(cores[0])]).seconds / run().seconds
+        one_core = ["taskset", "--cpu-list", str(cores[0])]
+        ratio = statistics.median(run(before=one_core).seconds / run().seconds for _ in range(ROUNDS))
     print(f"    up    {ratio:.2f} x as fast on {len(cores)} cores as on one (at least {SCALING_TARGET}), into a sink")
     return ratio >= SCALING_TARGET
 
@@ -171,17 +172,18 @@ def main():
         boto3.client("s3").create_bucket(Bucket="bench")
         bench, url = Bench(Path(scratch), variables), variables["AWS_ENDPOINT_URL"]
         print(f"Transfers, against the fastest rival (at least {SPEED_TARGET} x, and under {MEMORY_TARGET_MIB} MiB)")
+        print(f"Each ratio is the median of {ROUNDS} pairs of runs.")
         for name, (count, size) in SETS.items():
-            print(f"  {count:,} x {size // 1024:,} KiB; median of {ROUNDS}")
+            print(f"  {count:,} x {size // 1024:,} KiB")
             with bench.files(name, count, size):
                 met.append(scaling(bench, name))
-                met += [compare(bench, name, direction, url, ROUNDS) for direction in ("up", "down")]
+                met += [compare(bench, name, direction, url) for direction in ("up", "down")]
                 met += [as_on_a_large_node(bench, name, direction, url) for direction in ("up", "down")]
         with serving(functools.partial(relay, int(url.rpartition(":")[2]), DELAY_SECONDS)) as port:
             for name, (count, size) in SHORT_SETS.items():
                 print(f"  {count:,} x {size // 1024:,} KiB, with {DELAY_SECONDS * 1000:.0f} ms added to each request")
                 with bench.files(name, count, size):
-                    met += [compare(bench, name, each, f"https://127.0.0.1:{port}", 1) for each in ("up", "down")]
+                    met += [compare(bench, name, each, f"https://127.0.0.1:{port}") for each in ("up", "down")]
     return 0 if all(met) else 1
 
 

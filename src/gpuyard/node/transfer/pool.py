@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,9 @@ _FILES_PER_PROCESS, _BYTES_PER_PROCESS = 200, 64 * 1024**2
 _CONNECTIONS_EACH = 12
 # A small file's time is nearly all waiting, so even a node with few cores needs many connections for them.
 _SMALL_FILE_BYTES, _SMALL_FILE_CONNECTIONS = 1024**2, 64
+# Waking up for each small file's answer would cost a fifth of the CPU time, so answers are collected only this often.
+# Each connection has its next request waiting in the worker meanwhile.
+_SMALL_FILE_ROUND_SECONDS = 0.004
 _EXIT_SECONDS = 2
 
 
@@ -76,15 +80,17 @@ class _Worker:
 
 
 class Pool:
-    """Runs up to `connections` requests at once, in as many of the wanted processes as other transfers leave free."""
+    """Takes up to `capacity` requests at once, in as many of the wanted processes as other transfers leave free."""
 
     def __init__(self, sizes: Sequence[int], timeout: float) -> None:
         self._processes = sum(_free_processes.acquire(blocking=False) for _ in range(processes_for(sizes)))
         self._size, self._timeout = max(1, self._processes), timeout
         self._connections_each = _CONNECTIONS_EACH
-        if self._processes and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES:
+        self._has_small_files = self._processes > 0 and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
+        if self._has_small_files:
             self._connections_each = max(_CONNECTIONS_EACH, _SMALL_FILE_CONNECTIONS // self._processes)
-        self.connections = self._size * self._connections_each
+        self.capacity = self._size * self._connections_each * (2 if self._has_small_files else 1)
+        self._collected_at = 0.0
         self._workers: list[_Worker] = []
         self._selector = selectors.DefaultSelector()
 
@@ -105,6 +111,8 @@ class Pool:
                 with contextlib.suppress(ConnectionError):
                     worker.send_message(each.channel, each.unsent)
                 each.unsent.clear()
+        if self._has_small_files:
+            time.sleep(max(self._collected_at + _SMALL_FILE_ROUND_SECONDS - time.monotonic(), 0))
         outcomes: list[tuple[int, Response | Exception]] = []
         for ready, _ in self._selector.select(timeout):
             each = ready.data
@@ -118,6 +126,7 @@ class Pool:
                 each.wait()
             each.unanswered.difference_update(number for number, _ in received)
             outcomes += received
+        self._collected_at = time.monotonic()
         return outcomes
 
     def close(self) -> None:

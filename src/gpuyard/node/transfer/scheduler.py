@@ -105,17 +105,17 @@ class Scheduler:
                 file.steps.close()
 
     def _fill(self, waiting: Iterator[tuple[int, Steps]], until: float) -> bool:
-        """Starts requests on the free connections, and returns whether any may be left to start.
+        """Starts requests while the pool has room, and returns whether any may be left to start.
 
         The files take turns, because a file system lets only one writer at a time into a file.
         """
-        while len(self._calls) < self._pool.connections:
-            if len(self._files) < self._pool.connections and (new := next(waiting, None)):
+        while len(self._calls) < self._pool.capacity:
+            if len(self._files) < self._pool.capacity and (new := next(waiting, None)):
                 self._files[new[0]] = file = _File(*new)
                 self._advance(file, is_first=True)
             if self._ready:
                 self._start_request(self._ready.popleft())
-            elif len(self._files) == self._pool.connections or not new:
+            elif len(self._files) == self._pool.capacity or not new:
                 return False
             if time.monotonic() >= until:
                 break
