@@ -48,10 +48,13 @@ class NodeDisks:
             self._committed(self.contents_of(read_state(self.bucket.stored[key][0].decode(), key)))
 
     def contents_of(self, state):
+        files, uploaded = without_logs(state.files), self.bucket.uploaded
+        # Only the nodes write to this bucket, so such a file is an unfinished upload that was taken for a user's.
+        strays = [name for name, entry in files.items() if entry.link is None and entry.version not in uploaded]
+        assert not strays, f"state {state.number} has {strays} in a version that no node has uploaded"
         return {
-            name: self.bucket.uploaded[entry.version] if entry.link is None else entry.link.encode()
-            for name, entry in state.files.items()
-            if name in without_logs({name: None})
+            name: uploaded[entry.version] if entry.link is None else entry.link.encode()
+            for name, entry in files.items()
         }
 
     def store(self):
