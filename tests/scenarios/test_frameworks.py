@@ -120,15 +120,19 @@ class HarmedJob:
         self.await_commit(step)
 
     def await_commit(self, step):
-        tops = {name.partition("/")[0] for name in self.recipe.files(step)}
-        # A name alone would not tell last.ckpt from its earlier version.
-        last_written = max(at for at, _ in self.on_disk().values()) / 1e9
-        since = iso_time(self.yard.sandbox.clock.at(last_written))
+        """Waits until `jobs` shows all that the nodes have written of the save after this step."""
 
         def is_safe():
             assert self.yard.job.is_live, self.report()
-            checkpoint = self.yard.checkpoint
-            return checkpoint and checkpoint.name in tops and checkpoint.saved_at >= since
+            if not (checkpoint := self.yard.checkpoint):
+                return False
+            save = {name: file for name, file in self.on_disk().items() if name in self.recipe.files(step)}
+            size = sum(size for name, (_, size) in save.items() if name.partition("/")[0] == checkpoint.name)
+            # Its name and size would not tell last.ckpt from its earlier version. A checkpoint is dated by its large
+            # files, and the small ones may follow in the next second.
+            largest = max(size for _, size in save.values())
+            written_at = max(at for at, size in save.values() if size > largest / 2) / 1e9
+            return checkpoint.bytes == size and checkpoint.saved_at >= iso_time(self.yard.sandbox.clock.at(written_at))
 
         patiently(is_safe)
 
