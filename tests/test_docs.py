@@ -23,8 +23,8 @@ def test_the_readmes_profile_is_valid(tmp_path):
 
 
 def test_every_command_is_documented():
-    documented = set(re.findall(r"^\| `(\w+)", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE))
-    assert {command.callback.__name__ for command in build_app().registered_commands} <= documented
+    documented = set(re.findall(r"^\| `([\w-]+)", (ROOT / "docs/deploying.md").read_text(), re.MULTILINE))
+    assert {command.name for command in build_app().registered_commands} <= documented
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

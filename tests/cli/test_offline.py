@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuyard.cli.reports.cluster import plan_text
+from gpuyard.cli.reports.plan import plan_text
 from gpuyard.operations.deploy_plan import Plan
 from gpuyard.profile import ProfileError, load_profile
 from gpuyard.profile.loader import load_identity

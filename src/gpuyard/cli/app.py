@@ -9,15 +9,9 @@ from typing import Annotated
 import typer
 
 from gpuyard import __version__
+from gpuyard.cli.commands import PANELS
 from gpuyard.cli.output import prepare_streams, say, show
 from gpuyard.util.errors import OperationError
-
-# Each command is the function NAME in `gpuyard.cli.commands.NAME`. `--help` lists them under these headings.
-_PANELS = {
-    "Offline": ("init", "validate", "schema", "synth", "cost", "advise", "sandbox"),
-    "Against an account": ("preflight", "deploy", "status", "up", "park", "hold", "release", "destroy", "sweep"),
-    "Jobs": ("run", "check", "jobs", "logs", "cancel", "shell"),
-}
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,12 +37,13 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    panels = {name: panel for panel, names in _PANELS.items() for name in names}
+    panels = {name: panel for panel, names in PANELS.items() for name in names}
     for name in [wanted] if wanted in panels else panels:
-        command = pkgutil.resolve_name(f"gpuyard.cli.commands.{name}:{name}")
+        identifier = name.replace("-", "_")
+        command = pkgutil.resolve_name(f"gpuyard.cli.commands.{identifier}:{identifier}")
         # What follows `sandbox COMMAND` is that command's own.
         settings = {"allow_interspersed_args": name != "sandbox"}
-        app.command(rich_help_panel=panels[name], context_settings=settings)(command)
+        app.command(name, rich_help_panel=panels[name], context_settings=settings)(command)
     return app
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpuyard.cli.output import confirm, say
-from gpuyard.cli.reports.cluster import checks_table, plan_text, price_text
+from gpuyard.cli.reports.plan import checks_table, plan_text, price_text
 from gpuyard.profile import Profile
 
 if TYPE_CHECKING:

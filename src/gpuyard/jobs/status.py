@@ -78,6 +78,12 @@ class JobStatus:
     has_saved: bool | None = None
     # It is looked up only for the latest job of a name, and None if there is none or S3 cannot be read.
     checkpoint: SafeCheckpoint | None = None
+    # Who has submitted the job, or None for a job from before owners were recorded.
+    owner: str | None = None
+    # What the job's nodes have cost so far, or None if that is unknown.
+    cost_usd: float | None = None
+    # The job's place in its pool's queue, from 1, or None if it is not waiting for its turn.
+    place: int | None = None
 
     @property
     def is_live(self) -> bool:

@@ -2,3 +2,11 @@
 
 A command imports its workflow inside its function, so that `gpuyard --help` and the offline commands never load boto3.
 """
+
+# Each command is the function NAME in the module NAME, with `_` for `-`. `--help` lists them under these headings.
+PANELS = {
+    "Offline": ("init", "validate", "schema", "synth", "cost", "advise", "sandbox"),
+    "Against an account": ("preflight", "deploy", "status", "up", "park", "hold", "release", "destroy", "sweep"),
+    "Jobs": ("run", "check", "jobs", "logs", "cancel"),
+    "Nodes and files": ("shell",),
+}

@@ -13,7 +13,7 @@ from gpuyard.cli.arguments import (
     read_profile,
 )
 from gpuyard.cli.output import print_json, show
-from gpuyard.cli.reports.cluster import checks_table
+from gpuyard.cli.reports.plan import checks_table
 from gpuyard.util.errors import OperationError
 
 
