@@ -15,7 +15,7 @@ from constructs import Construct
 from gpuyard.hardware.regions import BUDGET_REGIONS
 from gpuyard.hardware.validation import ValidationProblem
 from gpuyard.profile import Teardown
-from gpuyard.state.records import CONTROL_PARTITION, JOB_PARTITION, NODE_PARTITION
+from gpuyard.state.records import CONTROL_PARTITION, HISTORY_PARTITION, JOB_PARTITION, NODE_PARTITION
 from gpuyard.teardown.limits import MEMORY_MIB, TIMEOUT_SECONDS
 from gpuyard.teardown.policy import POLICY_VARIABLE, Policy
 from gpuyard.util import codec
@@ -75,8 +75,10 @@ class TeardownBase(Construct):
     def _allow_parking(self, function: lambda_.Function) -> None:
         cluster = self._cluster
         allow_records(function, cluster, ["Query"], CONTROL_PARTITION, NODE_PARTITION)
-        allow_records(function, cluster, ["GetItem", "PutItem"], CONTROL_PARTITION)
         allow_records(function, cluster, ["GetItem"], JOB_PARTITION)
+        # One transaction takes a job out of the queue, gives it the pool, and keeps the last job. It writes to both
+        # partitions, and IAM may check the keys of all its items against each of its actions.
+        allow_records(function, cluster, ["GetItem", "PutItem", "DeleteItem"], CONTROL_PARTITION, HISTORY_PARTITION)
         scaling_actions = [
             "autoscaling:SetDesiredCapacity",
             "autoscaling:UpdateAutoScalingGroup",

@@ -6,6 +6,7 @@ the passes itself.
 
 import json
 import secrets
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
@@ -15,6 +16,7 @@ from gpuyard.backends.schedulers import SCHEDULERS
 from gpuyard.cli.app import build_app
 from gpuyard.jobs.client import Target
 from gpuyard.jobs.request import read_request
+from gpuyard.operations.cancel import cancel_job
 from gpuyard.operations.connect import open_cluster
 from gpuyard.operations.deploy_plan import plan_deploy
 from gpuyard.operations.jobs import all_jobs, job_client
@@ -142,7 +144,8 @@ def test_a_submitted_job_is_the_same_to_the_client_to_teardown_and_to_the_comman
     assert (job.command, job.nodes, job.exit_status) == (["job.py", "an argument"], 1, None)
     assert job.checkpoints.endswith(f"/checkpoints/{site.job_name}/")
     assert site.client.get(job).id == job.id
-    recent = site.client.list(site.cluster.table.control(), site.cluster.clock.now(), with_history=False)
+    assert (job.owner, job.cost_usd) == ("testing", 0)
+    recent = site.client.list(site.cluster.table.control(), site.cluster.clock.now(), None)
     assert ([each.id for each in recent.jobs if each.is_live], list(recent.unreadable)) == ([job.id], [])
     assert list(site.client.logs(job).new_lines()) == []
 
@@ -171,6 +174,17 @@ def test_nothing_is_deleted_under_a_live_job_and_no_backend_takes_its_name(site)
             site.run(on=other)
     outcome = site.cluster.reconcile()
     assert (outcome.errors, outcome.release_due, site.client.get(job).is_live) == ([], None, True)
+
+
+def test_whoever_ends_a_colleagues_job_is_told_whose_it_is(site, monkeypatch):
+    job = site.run()
+    with pytest.raises(OperationError, match=r"\(run by testing\)"):
+        site.gpuyard("destroy", "--yes")
+    monkeypatch.setattr("gpuyard.operations.cancel.caller_name", lambda aws: "ben")
+    said = []
+    user = SimpleNamespace(say=said.append, confirm=said.append)
+    cancel_job(site.cluster, job.name, user, at_once=True, can_answer=True)
+    assert said == [f"warning: the job {job.name} belongs to testing.", f"Cancel the job {job.name}?"]
 
 
 def test_a_cancelled_job_ends_frees_its_name_and_starts_the_wait_for_a_release(site):

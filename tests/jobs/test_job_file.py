@@ -34,6 +34,8 @@ secrets:
   HF_TOKEN: {ARN}
 image: example.com/train:1
 setup: make
+nodes: 2
+queue: true
 park: true
 stall_timeout: 30m
 """
@@ -78,7 +80,8 @@ def test_a_file_gives_the_same_job_as_its_options_do(run):
     assert set(YAML().load(EVERY_KEY)) == set(JobKeys.keys())
     options = (
         "--name llama --dir src --on ec2 --pool big --env LAYERS=12 --env PROJECT --env-file jobs/train.env "
-        f"--secret HF_TOKEN={ARN} --image example.com/train:1 --setup make --park --stall-timeout 30m"
+        f"--secret HF_TOKEN={ARN} --image example.com/train:1 --setup make --park --stall-timeout 30m "
+        "--nodes 2 --queue"
     )
     from_file = run("--file jobs/job.yaml")
     assert from_file == run(f"{options} -- train.py --lr 1e-4 --out $GPUYARD_CHECKPOINT_DIR")
@@ -89,18 +92,18 @@ def test_a_file_gives_the_same_job_as_its_options_do(run):
 def test_each_option_wins_over_its_key(run, tmp_path):
     given = run(
         "--file jobs/job.yaml --name b --dir . --pool small --image example.com/b --setup true --no-park "
-        "--stall-timeout 1h --fresh -- other.py"
+        "--stall-timeout 1h --fresh --nodes 1 --no-queue -- other.py"
     )
     job = given.job
     assert (job.name, job.command, job.folder.path, given.pool) == ("b", ["other.py"], tmp_path.resolve(), "small")
     assert (job.image, job.environment.setup) == ("example.com/b", "true")
-    assert (job.park, job.stall_timeout, job.fresh) == (False, 3600, True)
+    assert (job.park, job.stall_timeout, job.fresh, job.nodes, job.queue) == (False, 3600, True, 1, False)
 
 
 def test_on_sagemaker_leaves_out_the_keys_of_a_pool_and_says_so(run):
     given = run("--file jobs/job.yaml --on sagemaker")
     assert (given.on, given.pool, given.job.park, given.job.stall_timeout) == ("sagemaker", None, False, None)
-    assert "--on sagemaker does not use pool, park and stall_timeout of jobs/job.yaml" in given.job.warnings
+    assert "--on sagemaker does not use pool, queue, park and stall_timeout of jobs/job.yaml" in given.job.warnings
 
 
 def test_variables_combine_by_name(run, tmp_path, monkeypatch):
@@ -194,7 +197,7 @@ def test_a_line_is_split_as_bash_splits_it_or_is_refused(load):
         ("workdir: .", "1:1", "Did you mean dir?"),
         ("stall-timeout: 30m", "1:1", "Did you mean stall_timeout?"),
         ("fresh: true", "1:1", "Give --fresh on the command line"),
-        ("nodes: 2", "1:1", "belongs in the cluster's profile"),
+        ("instance_type: p5.48xlarge", "1:1", "belongs in the cluster's profile"),
         ("name: a\nname: b", "2", "already set on line 1"),
         ("env:\n  A: 1\n  A: 2", "3", "already set on line 2"),
         ("env: {A: 1}\npass_env: [B, A]", "2:15", "A is already set under env"),

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from gpuyard.state.history import HistoryEntry
 from gpuyard.state.records import PoolState
 from gpuyard.state.table import ConflictError, StateTable, UnreadableRecordError
 from gpuyard.util.codec import encode
@@ -53,6 +54,19 @@ def test_of_two_writers_the_second_loses(table, exists):
         second.save(dataclasses.replace(STATE, reason="second"))
     first.save(dataclasses.replace(STATE, reason="first again"))
     assert table.read("control").get(PoolState, "main").reason == "first again"
+
+
+def test_records_that_are_saved_together_change_together_or_not_at_all(table):
+    other = dataclasses.replace(STATE, name="other")
+    table.put(doomed := HistoryEntry("doomed"))
+    late, records = table.read("control"), table.read("control")
+    records.save_together([STATE, HistoryEntry("first")])
+    with pytest.raises(ConflictError):
+        late.save_together([other, STATE.parked(2000, "hand", "late"), HistoryEntry("late")], deleted=[doomed])
+    assert (table.read("control").readable(PoolState), late.names(PoolState)) == ([STATE], [])
+    records.save_together([other, parked := STATE.parked(2000, "hand", "in time")], deleted=[doomed])
+    assert table.read("control").readable(PoolState) == [parked, other]
+    assert table.read("history").names(HistoryEntry) == ["first"]
 
 
 def test_a_write_that_is_repeated_is_no_conflict(table):

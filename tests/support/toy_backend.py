@@ -64,7 +64,7 @@ class ToyScheduler(Scheduler):
     def observe(self, job_name=None):
         live = [job.status for job in self._queue if not job.result]
         return Workload(
-            jobs=[LiveJob(job.id, job.name, job.nodes, "the toy queue", job.pool) for job in live],
+            jobs=[LiveJob(job.id, job.name, job.nodes, "the toy queue", job.pool, job.owner) for job in live],
             demand={job.pool: Demand(job.nodes, retry_after=600) for job in live},
             last_ended_at=max((job.result.at for job in self._queue if job.result), default=None),
         )
@@ -118,6 +118,8 @@ class ToyClient(JobClient):
             command=request.command,
             checkpoints=checkpoints_uri(cluster.bucket, cluster.profile.checkpoint_prefix, request.name),
             submitted_at=iso_time(cluster.clock.now()),
+            owner=plan.owner,
+            cost_usd=0,
         )
 
         def start(commands):
@@ -127,7 +129,7 @@ class ToyClient(JobClient):
         cluster.when_ready("run", start, lambda commands: require_name_free(cluster, commands.records, request.name))
         return status
 
-    def list(self, control, now, *, with_history):
+    def list(self, control, now, history):
         return JobList([job.status for job in self._queue])
 
     def get(self, job):

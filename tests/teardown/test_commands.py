@@ -13,7 +13,7 @@ from tests.support.simulation import EVENTS, World
 from tests.support.simulation.people import Person
 from tests.support.simulation.world import Crash
 
-UP, RUN, RELEASE, PARK = ("up", {"main": 2}), ("run", "main", 3, False), ("release",), ("park", ["main"])
+UP, RUN, RELEASE, PARK = ("up", {"main": 2}), ("run", "main", 3, False, {}), ("release",), ("park", ["main"])
 
 
 def running(**truth):
@@ -157,7 +157,7 @@ def test_without_the_event_log_a_release_ends_at_once_with_advice_that_works():
 
 def test_a_job_whose_group_is_deleted_ends_and_the_advice_of_up_works():
     world = running()
-    assert command(world, ("run", "main", 600, False)) == "done"
+    assert command(world, ("run", "main", 600, False, {})) == "done"
     world.minutes(3)
     world.delete_group(world.pools["main"])
     assert "run `gpuyard release demo --region us-east-1`, and then `up` again" in command(world, UP)
@@ -168,7 +168,7 @@ def test_a_job_whose_group_is_deleted_ends_and_the_advice_of_up_works():
 
 def test_a_cancel_needs_neither_the_group_nor_the_lambda():
     world = running()
-    command(world, ("run", "main", 600, False))
+    command(world, ("run", "main", 600, False, {}))
     world.minutes(3)
     world.delete_group(world.pools["main"])
     command(world, ("cancel", world.record(Job, "main").id))

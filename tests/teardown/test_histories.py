@@ -6,15 +6,18 @@ import itertools
 import pytest
 
 from gpuyard.aws import metrics
+from gpuyard.backends.ec2 import scheduler, turns
+from gpuyard.backends.ec2.queue import Queue
 from gpuyard.cluster.readiness import Build, Readiness
 from gpuyard.state.job_records import Job
 from gpuyard.state.lease import Lease
 from gpuyard.state.records import PoolState, Release
 from gpuyard.teardown import decide, imports, notify, proof, reconciler, release
 from gpuyard.teardown.policy import Policy
+from gpuyard.teardown.workload import Workload
 from gpuyard.util.errors import OperationError
 from tests.support.simulation import EVENTS, World
-from tests.support.simulation.cloud import SimulatedCloud
+from tests.support.simulation.cloud import MemoryRecords, SimulatedCloud
 from tests.support.simulation.histories import live
 from tests.support.simulation.judge import Violation
 
@@ -48,6 +51,10 @@ def test_random_histories(first):
         world.record(Release).phase for world in worlds if world.record(Release)
     }
     assert {busy for world in worlds for _, _, busy in world.parks} == {True, False}
+    queues = [world.queues for world in worlds]
+    assert sum(each.turns for each in queues) > 50
+    assert any(each.wakes for each in queues)
+    assert any(each.withdrawn for each in queues)
 
 
 def assert_some_history_fails(histories=QUICK_HISTORIES):
@@ -100,6 +107,41 @@ def without_teardown(readiness, stacks):
 def test_breaking_a_safeguard_is_noticed(owner, name, broken, monkeypatch):
     monkeypatch.setattr(owner, name, broken)
     assert_some_history_fails()
+
+
+def one_write_at_a_time(records, saved, deleted=(), together=MemoryRecords.save_together):
+    for record in saved:
+        together(records, [record])
+    together(records, [], deleted)
+
+
+def last_come_first_served(clients, context, pool, queue, earlier):
+    return turns.start_next_job(
+        clients, context, pool, dataclasses.replace(queue, entries=queue.entries[::-1]), earlier
+    )
+
+
+def ignoring_the_queue(workload):
+    return not any(job for job in workload.jobs if not job.is_queued)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (MemoryRecords, "save_together", one_write_at_a_time),
+        (scheduler, "start_next_job", last_come_first_served),
+        (scheduler, "start_next_job", lambda *arguments: None),
+        (Queue, "without", lambda self, job_id: self),
+        (decide, "UNUSED_CAUSES", ("idle", "job", "hand")),
+        (decide, "_is_wanted_by_queue", lambda situation: False),
+        (Workload, "is_idle", property(ignoring_the_queue)),
+    ],
+    ids=["transaction", "order", "turn", "twice", "manual park", "wake", "release"],
+)
+@pytest.mark.full
+def test_breaking_the_queue_is_noticed(owner, name, broken, monkeypatch):
+    monkeypatch.setattr(owner, name, broken)
+    assert_some_history_fails(ALL_HISTORIES)
 
 
 @pytest.mark.full

@@ -107,7 +107,10 @@ def with_checkpoint(cluster: ClusterHandle, job: JobStatus) -> JobStatus:
 
 def with_checkpoints(cluster: ClusterHandle, jobs: Sequence[JobStatus]) -> list[JobStatus]:
     """Adds the newest checkpoints to the live and the recent jobs in a list, which is oldest first."""
-    latest = {job.name: job for job in jobs if job.is_live or job in jobs[-_RECENT_JOBS:]}
+    # A job in a queue has saved nothing, and must not take the place of the last one of its name that has.
+    begun = [job for job in jobs if job.place is None]
+    recent = {job.id for job in begun[-_RECENT_JOBS:]}
+    latest = {job.name: job for job in begun if job.is_live or job.id in recent}
     with ThreadPoolExecutor(8) as pool:
         found = {job.id: job for job in pool.map(lambda job: with_checkpoint(cluster, job), latest.values())}
     return [found.get(job.id, job) for job in jobs]

@@ -42,6 +42,8 @@ class JobPlan:
     warnings: Sequence[str]
     # None if the job would use nodes that are running anyway.
     purchase: Purchase | None
+    # Who submits the job.
+    owner: str | None = field(default=None, kw_only=True)
     # After `--fresh`: the folder under the cluster's prefix to which the earlier checkpoints were moved.
     moved_aside: str | None = field(default=None, kw_only=True)
 
@@ -52,6 +54,25 @@ class JobList:
 
     jobs: Sequence[JobStatus]
     unreadable: Sequence[UnreadableRecordError] = ()
+
+
+@dataclass(frozen=True)
+class History:
+    """Which past jobs a command needs: by default all. A backend may give more, but thousands take long to read."""
+
+    # Only so many of the latest.
+    latest: int | None = None
+    # Only the job with this id, or the jobs with this name.
+    name_or_id: str | None = None
+
+
+@dataclass(frozen=True)
+class IdleCost:
+    """What nodes have cost while no job had them."""
+
+    cost_usd: float = 0
+    # Whether a price was unknown for some of that time.
+    is_lower_bound: bool = False
 
 
 Plan = TypeVar("Plan", bound=JobPlan)
@@ -84,7 +105,7 @@ class JobClient(ABC, Generic[Plan]):
         """
 
     @abstractmethod
-    def list(self, control: Records, now: float, *, with_history: bool) -> JobList:
+    def list(self, control: Records, now: float, history: History | None) -> JobList:
         """The backend's jobs. Without history, only live and recent ones, which the control records name."""
 
     @abstractmethod
@@ -98,6 +119,10 @@ class JobClient(ABC, Generic[Plan]):
     @abstractmethod
     def logs(self, job: JobStatus, node: int | None = None, since: float = 0) -> LogReader:
         """A reader of the job's output from the time `since`: that of all nodes, or of the node with this rank."""
+
+    def idle_costs(self, control: Records) -> Sequence[IdleCost]:
+        """What the backend's nodes have cost beside its jobs' `cost_usd`, since the cluster was deployed."""
+        return ()
 
     def direct_upload_start(self, job: JobStatus) -> float | None:
         """When a job began writing its checkpoints straight to S3, on a backend that never writes them to Lustre."""

@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
+from gpuyard.hardware.purchase import MAX_NODES
 from gpuyard.jobs import job_values as values
 from gpuyard.jobs.variables import Variables, read_env_files
 from gpuyard.profile.document import Document, FileKind, read_document
@@ -19,7 +20,7 @@ from gpuyard.profile.findings import Finding, ProfileError, shown
 from gpuyard.profile.schema import file_schema
 from gpuyard.profile.section import FROM_FILE, SALVAGE, Many, Section, Switch
 from gpuyard.profile.time_values import duration
-from gpuyard.profile.values import choice, text
+from gpuyard.profile.values import choice, text, whole_number
 from gpuyard.util.durations import MINUTE
 from gpuyard.util.names import IMAGE_PATTERN, BackendName
 from gpuyard.util.names import NAME_PATTERN as POOL_PATTERN
@@ -27,6 +28,7 @@ from gpuyard.util.wording import listing
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 MIN_STALL_TIMEOUT = MINUTE
+NODES = whole_number(1, MAX_NODES)
 
 _JOB_FILE = FileKind("job file", "The shortest is `command: train.py`.", "Put long values in files of their own.")
 # Other tools' names for a key, mapped to the job file's name for it.
@@ -35,6 +37,7 @@ _SYNONYMS = {
     **dict.fromkeys(("workdir", "working_dir", "folder", "source_dir"), "dir"),
     **dict.fromkeys(("environment", "variables"), "env"),
     "backend": "on",
+    **dict.fromkeys(("num_nodes", "nnodes"), "nodes"),
     "image_id": "image",
 }
 # The fixes for keys that look as if they could be in a job file.
@@ -42,11 +45,11 @@ _BELONGS_ELSEWHERE = {
     "fresh": "Give --fresh on the command line. In a file, it would set the checkpoints aside on every run.",
     **{key: f"Give --{key.replace('_', '-')} on the command line." for key in ("detach", "dry_run", "yes", "region")},
     "cluster": "Name the cluster on the command line: gpuyard run CLUSTER --file FILE",
-    **dict.fromkeys(("nodes", "instance_type", "compute"), "It belongs in the cluster's profile."),
+    **dict.fromkeys(("instance_type", "compute"), "It belongs in the cluster's profile."),
 }
 # A job file from a pipe, as with /dev/stdin or <(...), has no folder of its own, so the current one stands in for it.
 _FOLDERS_OF_PIPES = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
-_ONLY_ON_A_POOL = ("pool", "park", "stall_timeout")
+_ONLY_ON_A_POOL = ("pool", "queue", "park", "stall_timeout")
 
 _JOB_NAME = text(
     NAME_PATTERN, "a job's name", "Use up to 64 letters, digits, hyphens and underscores.", may_look_numeric=True
@@ -74,6 +77,10 @@ class JobKeys(Section):
     """Where to run. By default a pool, or SageMaker if there is none."""
     pool: Annotated[str, _POOL] | None = None
     """The pool to use. Required if the cluster has several."""
+    nodes: Annotated[int, NODES] | None = None
+    """How many nodes to use, and to start. By default all that the profile gives."""
+    queue: Switch = False
+    """Wait for the pool's turn, first come first served, if it is busy."""
     env: Annotated[dict[_Name, _Text], _ByName] = Field(default_factory=dict)
     """Variables, as `NAME: value`. Each value arrives as it is typed, and is stored with the job."""
     pass_env: Annotated[list[_Name], Many] = Field(default_factory=list)

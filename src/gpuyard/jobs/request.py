@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpuyard.jobs.command import generate_name, read_command
 from gpuyard.jobs.environment import Environment, read_environment
-from gpuyard.jobs.job_file import MIN_STALL_TIMEOUT, NAME_PATTERN, JobFile
+from gpuyard.jobs.job_file import MIN_STALL_TIMEOUT, NAME_PATTERN, NODES, JobFile
 from gpuyard.jobs.job_values import check_setup
 from gpuyard.jobs.package import Folder, read_folder
 from gpuyard.jobs.variables import read_env_files, read_options, stored_token_warnings
@@ -42,6 +42,9 @@ class Request:
     # Whether the checkpoints of earlier jobs of this name are moved aside.
     fresh: bool = False
     option_warnings: list[str] = field(default_factory=list)
+    # How many nodes the job uses, or None for all. And whether it waits for its turn on a busy pool.
+    nodes: int | None = None
+    queue: bool = False
 
     @property
     def warnings(self) -> list[str]:
@@ -63,6 +66,8 @@ def read_request(
     stall_timeout: str | None = None,
     setup: str | None = None,
     fresh: bool = False,
+    nodes: str | None = None,
+    queue: bool | None = None,
     job_file: JobFile | None = None,
 ) -> Request:
     """Validates the arguments of `gpuyard run`, and lists the files to upload. Raises `InputError` for bad input.
@@ -97,6 +102,8 @@ def read_request(
         environment=environment,
         fresh=fresh,
         option_warnings=[*file.warnings, *variables.warnings],
+        nodes=file.keys.nodes if nodes is None else _parse_nodes(nodes),
+        queue=file.keys.queue if queue is None else queue,
     )
 
 
@@ -110,6 +117,13 @@ def _check_options(name: str | None, image: str | None, setup: str | None) -> No
             check_setup(setup)
         except BadValueError as error:
             raise InputError(f"--setup: {error}") from None
+
+
+def _parse_nodes(text: str) -> int:
+    try:
+        return int(NODES.read(text))
+    except BadValueError as error:
+        raise InputError(f"--nodes: {error}") from None
 
 
 def _parse_stall_timeout(text: str | None) -> float | None:

@@ -9,12 +9,14 @@ from gpuyard.state.job_records import Result
 from gpuyard.util.clock import iso_time
 from gpuyard.util.errors import InputError
 from gpuyard.util.names import BackendName
-from gpuyard.util.wording import listing, nearest
+from gpuyard.util.wording import listing, nearest, titled
 
 JobState = Literal["waiting", "running", "stopping", "succeeded", "failed", "cancelled", "stopped"]
 
 # A shell reports a process that a signal has killed as this plus the signal's number.
 _SIGNAL_EXIT_BASE = 128
+# A job's cost has this many decimals, because cents would lose the cost of thousands of short jobs.
+COST_DIGITS = 4
 
 
 @dataclass(frozen=True)
@@ -84,10 +86,24 @@ class JobStatus:
     cost_usd: float | None = None
     # The job's place in its pool's queue, from 1, or None if it is not waiting for its turn.
     place: int | None = None
+    # When the job got its turn, if it has waited in the queue.
+    dequeued_at: str | None = None
+    # Whether the job has cost more than `cost_usd`, because only a lower bound of its price is known.
+    cost_is_lower_bound: bool = False
 
     @property
     def is_live(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def title(self) -> str:
+        """The job's name and its owner's, for messages."""
+        return titled(self.name, self.owner)
+
+    @property
+    def order(self) -> tuple[int, str, bool, str]:
+        """The key that sorts jobs from the oldest to the last in a queue."""
+        return self.place or 0, self.submitted_at, self.is_live, self.dequeued_at or ""
 
     def with_result(self, result: Result) -> JobStatus:
         """Returns a copy of this status with the job's final result filled in."""
@@ -107,11 +123,11 @@ class JobStatus:
 def find_job(jobs: list[JobStatus], wanted: str | None) -> JobStatus:
     """Finds a job by its id, or the latest job of that name.
 
-    If `wanted` is None, this returns the live job, or else the latest one.
+    If `wanted` is None, this returns the live job, not counting those in a queue behind it, or else the latest one.
     """
     if not jobs:
         raise InputError("This cluster has had no job. Start one with `gpuyard run`.")
-    live = [each for each in jobs if each.is_live]
+    live = [each for each in jobs if each.is_live and each.place is None] or [each for each in jobs if each.is_live]
     if wanted is None and len(live) > 1:
         raise InputError(f"Name the job: {listing(each.name for each in live)}.")
     if wanted is None:

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import time
 
+from gpuyard.aws.identity import caller_name
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.jobs.checkpoints import with_checkpoint
-from gpuyard.jobs.status import JobStatus, find_job
-from gpuyard.operations.jobs import all_jobs, job_client
+from gpuyard.jobs.status import JobStatus
+from gpuyard.operations.jobs import job_client, wanted_job
 from gpuyard.operations.user import User
 
 _POLL_SECONDS = 1
 
 
-def cancel_job(cluster: ClusterHandle, wanted: str | None, user: User, *, at_once: bool) -> JobStatus | None:
-    """Cancels the job with this name or id, and returns how it ended. Returns None if it had ended before."""
-    job = find_job(all_jobs(cluster), wanted)
+def cancel_job(
+    cluster: ClusterHandle, wanted: str | None, user: User, *, at_once: bool, can_answer: bool = False
+) -> JobStatus | None:
+    """Cancels the job with this name or id, and returns how it ended. Returns None if it had ended before.
+
+    `can_answer` says that a person is at the terminal. A script that names a job is never asked a question.
+    """
+    job = wanted_job(cluster, wanted)
     if not job.is_live:
         user.say(f"The job {job.name} has already ended ({job.state}).")
         return None
-    # Whoever names a job means that one. Without a name it may be a colleague's.
-    if wanted is None:
+    if is_anothers := job.owner is not None and job.owner != caller_name(cluster.aws):
+        user.say(f"warning: the job {job.name} belongs to {job.owner}.")
+    # Whoever names a job of their own means that one. Without a name it may be a colleague's.
+    if wanted is None or (is_anothers and can_answer):
         user.confirm(f"Cancel the job {job.name}?")
     client = job_client(cluster, job.on)
     client.cancel(job, at_once=at_once)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import pkgutil
+import re
 from typing import Any
 
 from gpuyard.backends.clients import CLIENTS
 from gpuyard.cluster.handle import ClusterHandle
-from gpuyard.jobs.client import JobClient, JobList
-from gpuyard.jobs.status import JobStatus
+from gpuyard.jobs.client import History, JobClient, JobList
+from gpuyard.jobs.owners import CostByOwner, cost_by_owner
+from gpuyard.jobs.status import JobStatus, find_job
 from gpuyard.state.table import Records
 from gpuyard.util.names import BackendName
+
+_NAME_OR_ID = r"[A-Za-z0-9._-]{1,100}"
 
 
 def job_client(cluster: ClusterHandle, backend: BackendName | None) -> JobClient[Any]:
@@ -21,16 +25,36 @@ def job_client(cluster: ClusterHandle, backend: BackendName | None) -> JobClient
     return client_type(cluster)
 
 
-def list_jobs(cluster: ClusterHandle, control: Records, now: float, *, with_history: bool) -> JobList:
+def list_jobs(cluster: ClusterHandle, control: Records, now: float, history: History | None = None) -> JobList:
     """The jobs of every backend. One that the profile no longer has may still have jobs on record."""
-    lists = [job_client(cluster, name).list(control, now, with_history=with_history) for name in CLIENTS]
-    jobs = sorted((job for each in lists for job in each.jobs), key=lambda job: (job.submitted_at, job.is_live))
+    lists = [job_client(cluster, name).list(control, now, history) for name in CLIENTS]
+    jobs = sorted((job for each in lists for job in each.jobs), key=lambda job: job.order)
     return JobList(jobs, [error for each in lists for error in each.unreadable])
 
 
-def all_jobs(cluster: ClusterHandle) -> list[JobStatus]:
-    """Every job that the cluster has had, oldest first."""
-    found = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=True)
+def all_jobs(cluster: ClusterHandle, history: History | None = None) -> list[JobStatus]:
+    """Every job that the cluster has had, or the live ones and a part of the history, oldest first."""
+    found = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), history or History())
     if found.unreadable:
         raise found.unreadable[0]
     return list(found.jobs)
+
+
+def wanted_job(cluster: ClusterHandle, wanted: str | None) -> JobStatus:
+    """The job that a command names, as `find_job` chooses it. All of the history is read only to suggest a name."""
+    if wanted is None:
+        return find_job(all_jobs(cluster, History(latest=1)), None)
+    if re.fullmatch(_NAME_OR_ID, wanted):
+        found = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), History(name_or_id=wanted))
+        jobs = [job for job in found.jobs if wanted in (job.id, job.name)]
+        # Only one live job can have a name, so a damaged record cannot hide a better match.
+        if jobs and (jobs[-1].is_live or not found.unreadable):
+            return jobs[-1]
+    return find_job(all_jobs(cluster), wanted)
+
+
+def spend_by_owner(cluster: ClusterHandle) -> CostByOwner:
+    """What each owner's jobs have cost on all backends, and what the nodes have cost without a job."""
+    control = cluster.table.control()
+    idle = [cost for name in CLIENTS for cost in job_client(cluster, name).idle_costs(control)]
+    return cost_by_owner(all_jobs(cluster), idle)

@@ -10,8 +10,8 @@ from botocore.exceptions import ClientError, ConnectionError, HTTPClientError
 from gpuyard.aws.clients import error_code
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.jobs.checkpoints import with_checkpoint
-from gpuyard.jobs.status import JobStatus, find_job
-from gpuyard.operations.jobs import all_jobs, job_client
+from gpuyard.jobs.status import JobStatus
+from gpuyard.operations.jobs import job_client, wanted_job
 from gpuyard.util.errors import InputError
 
 LineHandler = Callable[[Iterable[str]], None]
@@ -26,7 +26,7 @@ def read_logs(
     cluster: ClusterHandle, wanted: str | None, on_lines: LineHandler, *, node: int | None, since: float, follow: bool
 ) -> JobStatus:
     """Passes on the output of the job with this name or id, and returns the job's last known status."""
-    job = find_job(all_jobs(cluster), wanted)
+    job = wanted_job(cluster, wanted)
     if node is not None and node >= job.nodes:
         raise InputError(f"--node: the job {job.name} has the nodes 0 to {job.nodes - 1}.")
     if follow:

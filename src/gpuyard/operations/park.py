@@ -17,7 +17,7 @@ from gpuyard.teardown.reconciler import Outcome
 from gpuyard.util.clock import Clock
 from gpuyard.util.durations import duration_text
 from gpuyard.util.errors import DeclinedError, InputError, OperationError, OvertakenError
-from gpuyard.util.wording import listing
+from gpuyard.util.wording import count, listing
 
 
 def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user: User, *, at_once: bool) -> None:
@@ -27,8 +27,12 @@ def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user:
         cluster = open_cluster(aws, name, clock, user.say)
         pools = cluster.pools(only_pool)
         jobs = [job for job in cluster.workload(pools_only=True).jobs if job.pool in pools]
-        for job in jobs:
-            user.say(f"This stops the job {job.name}. `gpuyard run` with --name {job.name} resumes it.")
+        for job in (job for job in jobs if not job.is_queued):
+            user.say(f"This stops the job {job.title}. `gpuyard run` with --name {job.name} resumes it.")
+        if queued := [job for job in jobs if job.is_queued]:
+            owners = sorted({job.owner for job in queued if job.owner})
+            whose = f", run by {listing(owners, 'and')}," if owners else ""
+            user.say(f"The queue's {count(len(queued), 'job')}{whose} will wait until someone runs `gpuyard up`.")
         if pools:
             grace = duration_text(cluster.policy.checkpoint_grace)
             user.confirm(_question(pools, "at once" if at_once else f"within {grace}"))
@@ -76,7 +80,7 @@ def park_pools(
         for job in commands.workload(pools_only=True).jobs:
             if known_jobs is not None and job.pool in pools and job.id not in known_jobs:
                 raise OvertakenError(
-                    f"The job {job.name} was submitted to {job.pool} meanwhile, so nothing was changed. "
+                    f"The job {job.title} was submitted to {job.pool} meanwhile, so nothing was changed. "
                     "Repeat this command to stop that too."
                 )
         commands.park(pools, at_once=at_once)

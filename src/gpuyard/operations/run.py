@@ -7,9 +7,10 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
+from gpuyard.aws.identity import caller_name
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.jobs.checkpoints import UNREADABLE, newest_checkpoint, open_store, writes_to_lustre
-from gpuyard.jobs.client import JobClient, Target
+from gpuyard.jobs.client import History, JobClient, Target
 from gpuyard.jobs.handover import EarlierRun, await_export
 from gpuyard.jobs.references import dataset_warnings
 from gpuyard.jobs.request import Request
@@ -36,19 +37,20 @@ def run_job(client: JobClient[Any], request: Request, target: Target, user: User
             cluster.warn_of_deleted_resources()
         user.show_price(purchase.profile)
         user.confirm(purchase.question)
-    earlier = _earlier_run(cluster, request.name)
+    owner, earlier = caller_name(cluster.aws), _earlier_run(cluster, request.name)
     moved_aside = _ready_checkpoints(cluster, request, earlier, user)
-    plan = replace(plan, moved_aside=moved_aside)
+    plan = replace(plan, owner=owner, moved_aside=moved_aside)
     return client.submit(plan, earlier, may_purchase=purchase is not None or user.assumes_yes)
 
 
 def _earlier_run(cluster: ClusterHandle, name: str) -> EarlierRun | None:
     """The last job of this name that has started."""
+    history = History(name_or_id=name)
     if cluster.profile.storage.lustre:
         # Its checkpoints can still be on their way, so a damaged record must not hide it.
-        jobs: Sequence[JobStatus] = all_jobs(cluster)
+        jobs: Sequence[JobStatus] = all_jobs(cluster, history)
     else:
-        jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=True).jobs
+        jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), history).jobs
     runs = [job for job in jobs if job.name == name and job.attempts]
     return EarlierRun(runs[-1], job_client(cluster, runs[-1].on).direct_upload_start(runs[-1])) if runs else None
 

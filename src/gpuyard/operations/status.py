@@ -97,7 +97,7 @@ def _read_cluster(cluster: ClusterHandle, now: float, problems: list[str]) -> _R
     except MissingTableError as error:
         problems.append(str(error))
         control, reports = Records(cluster.table, {}), Reports()
-    jobs = with_checkpoints(cluster, list_jobs(cluster, control, now, with_history=False).jobs)
+    jobs = with_checkpoints(cluster, list_jobs(cluster, control, now).jobs)
     workload = read_workload(cluster.schedulers, cluster.clients, control, now)
     problems += (describe_problem(each.error) for each in workload.unknown)
     return _ReportBuilder(

@@ -38,6 +38,7 @@ from gpuyard.sandbox.services.logs import PREFIX, Logs
 from gpuyard.sandbox.services.quotas import ServiceQuotas
 from gpuyard.sandbox.services.sagemaker import SageMaker
 from gpuyard.sandbox.services.sns import Sns
+from gpuyard.sandbox.services.sts import Sts
 from gpuyard.sandbox.settings import Settings
 from gpuyard.util import codec
 from gpuyard.util.clock import Clock
@@ -106,6 +107,8 @@ class Account:
             self.seed(region)
         if service == "lambda":
             return serve_lambda(self.services.functions, region, request)
+        if service == "sts":
+            return serve(service, Sts(caller), region, request)
         if service == "monitoring":
             self._instance_metrics.publish(region, request.get_data())
         if service not in self._emulations or (service == "logs" and f'"{PREFIX}"'.encode() not in request.get_data()):

@@ -120,11 +120,20 @@ class Job(Record):
     # How often the pool has been woken for one attempt, and that attempt's number.
     wakes: int = 0
     woken_for: int = 0
+    # Who has submitted the job. The first release records nobody.
+    owner: str | None = None
+    # What the job's nodes have cost, or None if that is not counted. It is 0 until the job is moved into the history,
+    # because the pool's meter has the running total.
+    cost_usd: float | None = None
+    # With `--nodes`: how many nodes the job would have got without it. A later job gets that many again.
+    pool_nodes: int | None = None
+    # When the job got its turn, if it has waited in the queue.
+    dequeued_at: float | None = None
 
 
 @dataclass(frozen=True)
 class PastJob(Job):
-    """A job that a later job has replaced, stored under its id."""
+    """A job that a later job has replaced, or that has ended in the queue, stored under its id."""
 
     partition: ClassVar[str] = HISTORY_PARTITION
 

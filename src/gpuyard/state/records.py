@@ -33,6 +33,8 @@ Cause = Literal["hand", "deploy", "idle", "shortage", "cap", "uptime", "block-en
 ASKED_FOR: tuple[Cause, ...] = ("hand", "job")
 # A pool that is parked for one of these causes is woken again by teardown, so its job goes on waiting.
 TEMPORARY_CAUSES: tuple[Cause, ...] = ("shortage", "block-start")
+# A pool that is parked for one of these causes had nothing to do, so a job in its queue wakes it at once.
+UNUSED_CAUSES: tuple[Cause, ...] = ("idle", "job")
 
 AWAITING_BLOCK = "it waits for its Capacity Block to begin"
 
@@ -141,7 +143,7 @@ class PoolState(Record):
     blind_since: float | None = None
     # When telemetry last came back after a long gap.
     sighted_at: float = 0
-    # When a user last added nodes.
+    # When a user, or a job from the queue, last added nodes.
     grown_at: float = 0
     # The last report of each node that has ever reported, as [the report's own time, when a pass first saw it].
     heard: dict[str, list[float]] = field(default_factory=dict)
@@ -150,6 +152,8 @@ class PoolState(Record):
     idle_by_metrics_since: float | None = None
     # A first deploy has asked for the pool, and it is to start when Lustre has imported the files in S3.
     awaits_import: bool = False
+    # When `up` or `run` last set the pool's size, since it was started.
+    sized_at: float = 0
 
     def started(self, now: float, reason: str) -> PoolState:
         return replace(self._reset("up", now, reason, None), up_since=now, short_since=now)

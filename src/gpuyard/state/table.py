@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from botocore.exceptions import ClientError
 
 from gpuyard.aws.clients import Aws, error_code
-from gpuyard.state.records import FORMAT, Record
+from gpuyard.state.records import FORMAT, HISTORY_PARTITION, Record
 from gpuyard.util import codec
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import EXPIRY_ATTRIBUTE, PARTITION_KEY, SORT_KEY
 
 R = TypeVar("R", bound=Record)
 Item = dict[str, Any]
+
+_PARALLEL_READS = 8
 
 
 class UnreadableRecordError(OperationError):
@@ -51,6 +54,18 @@ def _sort_key(kind: type[Record], name: str) -> str:
 
 def _key(kind: type[Record], name: str) -> Item:
     return {PARTITION_KEY: {"S": kind.partition}, SORT_KEY: {"S": _sort_key(kind, name)}}
+
+
+def _item(record: Record) -> Item:
+    return _key(type(record), record.name) | {"format": {"N": str(FORMAT)}, "body": {"S": codec.encode(record)}}
+
+
+def _named(kind: type[Record], prefix: str) -> Item:
+    """Returns the arguments of a query for the records of this kind whose names begin with `prefix`."""
+    return {
+        "KeyConditionExpression": f"{PARTITION_KEY} = :partition AND begins_with({SORT_KEY}, :prefix)",
+        "ExpressionAttributeValues": {":partition": {"S": kind.partition}, ":prefix": {"S": _sort_key(kind, prefix)}},
+    }
 
 
 @dataclass
@@ -92,6 +107,23 @@ class Records:
         key = _sort_key(type(record), record.name)
         self.items[key] = self.table.put(record, expires_at=expires_at, condition=self._unchanged(key))
 
+    def save_together(self, saved: Sequence[Record], deleted: Sequence[Record] = ()) -> None:
+        """Writes and deletes records in one transaction, so that either all of it happens or nothing does.
+
+        Raises ConflictError as `save` does. Records of the history are not part of a snapshot, and are overwritten.
+        """
+        puts, written = [], {}
+        for record in saved:
+            put: Item = {"TableName": self.table.name, "Item": _item(record)}
+            if record.partition != HISTORY_PARTITION:
+                key = _sort_key(type(record), record.name)
+                put |= self._unchanged(key)
+                written[key] = put["Item"]
+            puts.append({"Put": put})
+        keys = (_key(type(record), record.name) for record in deleted)
+        self.table.transact([*puts, *({"Delete": {"TableName": self.table.name, "Key": key}} for key in keys)])
+        self.items |= written
+
     def _unchanged(self, key: str) -> Item:
         body = self.items.get(key, {}).get("body")
         if body is None:
@@ -107,20 +139,20 @@ class StateTable:
     name: str
 
     def read(self, partition: str) -> Records:
-        return self._query(f"{PARTITION_KEY} = :partition", {":partition": {"S": partition}})
+        values = {":partition": {"S": partition}}
+        return self._query(KeyConditionExpression=f"{PARTITION_KEY} = :partition", ExpressionAttributeValues=values)
 
     def read_named(self, kind: type[Record], prefix: str) -> Records:
         """Reads the records of this kind whose names begin with `prefix`."""
-        values = {":partition": {"S": kind.partition}, ":prefix": {"S": _sort_key(kind, prefix)}}
-        return self._query(f"{PARTITION_KEY} = :partition AND begins_with({SORT_KEY}, :prefix)", values)
+        return self._query(**_named(kind, prefix))
 
-    def _query(self, condition: str, values: Item) -> Records:
-        pages = self.aws.dynamodb.get_paginator("query").paginate(
-            TableName=self.name,
-            KeyConditionExpression=condition,
-            ExpressionAttributeValues=values,
-            ConsistentRead=True,
-        )
+    def read_last(self, kind: type[Record], prefix: str, number: int) -> Records:
+        """Like `read_named`, but reads only the `number` records whose names sort last."""
+        limits = {"MaxItems": number, "PageSize": number}
+        return self._query(**_named(kind, prefix), ScanIndexForward=False, PaginationConfig=limits)
+
+    def _query(self, **arguments: Any) -> Records:
+        pages = self.aws.dynamodb.get_paginator("query").paginate(TableName=self.name, ConsistentRead=True, **arguments)
         return Records(self, {item[SORT_KEY]["S"]: item for page in pages for item in page["Items"]})
 
     def read_one(self, kind: type[Record], name: str) -> Records:
@@ -133,12 +165,14 @@ class StateTable:
     def get_if_readable(self, kind: type[R], name: str) -> R | None:
         return self.read_one(kind, name).get_if_readable(kind, name)
 
+    def get_many(self, kind: type[R], names: Sequence[str]) -> list[R]:
+        """Returns those of the named records that exist and can be read."""
+        with ThreadPoolExecutor(_PARALLEL_READS) as threads:
+            return list(filter(None, threads.map(lambda name: self.get_if_readable(kind, name), names)))
+
     def put(self, record: Record, *, expires_at: float | None = None, condition: Item | None = None) -> Item:
         """Writes the record and returns its item. Without a `condition`, it overwrites whatever is there."""
-        item = _key(type(record), record.name) | {
-            "format": {"N": str(FORMAT)},
-            "body": {"S": codec.encode(record)},
-        }
+        item = _item(record)
         if expires_at is not None:
             item[EXPIRY_ATTRIBUTE] = {"N": str(int(expires_at))}
         try:
@@ -151,6 +185,16 @@ class StateTable:
             if self.read_one(type(record), record.name).items.get(key, {}).get("body") != item["body"]:
                 raise ConflictError(f"Someone else changed {key} at the same moment. Try again.") from None
         return item
+
+    def transact(self, changes: Sequence[Any]) -> None:
+        """Makes all of the changes or none. botocore adds a token, so its retry of a call changes nothing twice."""
+        try:
+            self.aws.dynamodb.transact_write_items(TransactItems=changes)
+        except ClientError as error:
+            reasons = {reason.get("Code") for reason in error.response.get("CancellationReasons", [])}
+            if reasons & {"ConditionalCheckFailed", "TransactionConflict"}:
+                raise ConflictError("Someone else changed the cluster's jobs at the same moment. Try again.") from None
+            raise
 
     def delete(self, kind: type[Record], name: str) -> None:
         self.aws.dynamodb.delete_item(TableName=self.name, Key=_key(kind, name))

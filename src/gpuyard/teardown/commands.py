@@ -18,6 +18,7 @@ from gpuyard.state.records import (
     AWAITING_BLOCK,
     CLUSTER,
     TEMPORARY_CAUSES,
+    UNUSED_CAUSES,
     Decision,
     LustreState,
     Operation,
@@ -56,11 +57,18 @@ def require_room_under_cap(policy: Policy, records: Records, now: float) -> None
 
 def require_no_live_job(cluster: ClusterId, workload: Workload) -> None:
     """Raises an error if any job is waiting or running."""
-    for job in workload.jobs:
-        cancel = f"gpuyard cancel {cluster.name} {job.name} --region {cluster.region}"
-        raise OperationError(
-            f"The job {job.name} has not ended on {job.place}, so nothing was changed. First run: {cancel}"
-        )
+    if not workload.jobs:
+        return
+    first, more = workload.jobs[0], len(workload.jobs) - 1
+    problem = f"The job {first.title} has not ended on {first.place}, so nothing was changed."
+    if not more:
+        raise OperationError(f"{problem} First run: {cluster.cancel_line(first.name)}")
+    # The last in a queue goes first, or it would start as soon as the one before it has been cancelled.
+    lines = (
+        f"  {cluster.cancel_line(job.name)}" + (f"  # {job.owner}" if job.owner else "")
+        for job in reversed(workload.jobs)
+    )
+    raise OperationError("\n".join([f"{problem} First end all {more + 1} jobs:", *lines]))
 
 
 @dataclass
@@ -146,7 +154,7 @@ class Commands:
         self.require_no_other_operation()
         for job in self.workload(pools_only=True).jobs:
             if job.pool and sizes.get(job.pool, job.nodes) < job.nodes:
-                raise OperationError(f"The job {job.name} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
+                raise OperationError(f"The job {job.title} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
         pools, refused = [], []
         for pool in sizes:
             if pool not in self.groups or (settings := self.records.get(PoolSettings, pool)) is None:
@@ -184,7 +192,9 @@ class Commands:
             state = replace(state, active_at=self.now, decision=None)
             if nodes > group.desired:
                 state = replace(state, short_since=self.now, grown_at=self.now)
-        self.records.save(state)
+        # A command that has slept since it took the lease must not restart the timers of a pool that it cannot start.
+        self.lease.require()
+        self.records.save(replace(state, sized_at=self.now))
         self.lease.require()
         self.clients.groups.resize(group, nodes)
         return f"{pool} has asked for {count(nodes, 'node')}."
@@ -194,10 +204,12 @@ class Commands:
         deadline = self.now + (0 if at_once else self.policy.checkpoint_grace)
         for pool in pools:
             state = self._state(pool)
-            # Take over a stop for idleness, because a later hold would cancel that, and must not cancel this one.
-            if state.mode == "up" or (state.stop and (deadline < state.stop.deadline or state.cause == "idle")):
+            # Take over the stop of an unused pool, because a later hold or a queued job would undo that, but not this.
+            if state.mode == "up" or (state.stop and (deadline < state.stop.deadline or state.cause in UNUSED_CAUSES)):
                 state = state.stopping(Decision("stop", "parked manually", None, "hand", self.now), deadline)
-            elif state.cause in TEMPORARY_CAUSES:
+            elif state.cause in TEMPORARY_CAUSES or (
+                state.cause in UNUSED_CAUSES and self.workload(pools_only=True).may_use(pool)
+            ):
                 state = state.parked(self.now, "hand", "parked manually")
             elif state.awaits_import:
                 # Keep the cause `deploy`, which records that no node has written to Lustre.

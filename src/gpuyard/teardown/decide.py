@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from gpuyard.aws.reservations import Reservation
-from gpuyard.state.records import ASKED_FOR, Cause, Decision, PoolSettings, PoolState, SubstitutePoolState, Upcoming
+from gpuyard.state.records import (
+    ASKED_FOR,
+    UNUSED_CAUSES,
+    Cause,
+    Decision,
+    PoolSettings,
+    PoolState,
+    SubstitutePoolState,
+    Upcoming,
+)
 from gpuyard.teardown.observe import PoolFacts
 from gpuyard.teardown.policy import DEFAULT_START_TIMEOUT, Policy, warning_lead
 from gpuyard.teardown.workload import Demand
@@ -316,10 +325,18 @@ def _while_stopping(situation: Situation) -> Decision:
     return Decision("keep", reason, rule, cause, upcoming=[Upcoming(cause, state.stop.deadline)])
 
 
+def _is_wanted_by_queue(situation: Situation) -> bool:
+    """Whether a queued job wakes the pool. It never does at the cap, or after a person or a limit has parked it."""
+    is_queued = situation.demand is not None and situation.demand.is_queued and situation.retry_at is not None
+    return is_queued and situation.state.cause in UNUSED_CAUSES and not situation.capped
+
+
 def _while_parked(situation: Situation) -> Decision:
     """Wakes a parked pool for its first start, for a job that is waiting, or when its Capacity Block begins."""
     if situation.state.awaits_import and not situation.first_start_called_off:
         return Decision("wake", "first deployed")
+    if _is_wanted_by_queue(situation):
+        return Decision("wake", "a job is waiting in its queue")
     if situation.state.cause == "shortage" and situation.retry_at is not None and not situation.capped:
         if situation.now >= situation.retry_at:
             return Decision("wake", "a job is waiting for it")

@@ -196,6 +196,8 @@ class Reconciler:
             # A substitute record does not know why its pool was parked, and so whether a job should wait or end.
             pools={name: pool for name, pool in self._pools.items() if not isinstance(pool.state, SubstitutePoolState)},
             existing_pools=None if pools_may_change else frozenset(group.pool for group in self.groups),
+            start_obstacle=self._start_obstacle(),
+            unattended=self.unattended,
         )
         for scheduler in self._schedulers:
             for name, pool in context.pools.items():

@@ -53,6 +53,10 @@ class PassContext:
     pools: dict[str, HandledPool]
     # The pools that have an Auto Scaling group. None while a deploy may be creating or deleting one.
     existing_pools: frozenset[str] | None
+    # Why no node may be started at present.
+    start_obstacle: str | None
+    # True in the teardown Lambda, and false in a user's command.
+    unattended: bool
 
     def stop_pool(self, name: str, reason: str) -> None:
         """Asks a pool's nodes to save their work, because a job has asked for the pool to be parked."""

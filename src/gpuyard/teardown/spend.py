@@ -12,11 +12,15 @@ from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.workload import Workload
 from gpuyard.util.durations import DAY, HOUR, MINUTE
 
-_LONGEST_ORDINARY_GAP = 5 * MINUTE
+LONGEST_ORDINARY_GAP = 5 * MINUTE
 
 
 def month_start(moment: float) -> datetime:
     return datetime.fromtimestamp(moment, timezone.utc).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+
+
+def month_end(moment: float) -> float:
+    return month_start(month_start(moment).timestamp() + 32 * DAY).timestamp()
 
 
 def running_rate(
@@ -47,7 +51,7 @@ def accrue(spend: Spend | None, hourly_usd: float, now: float) -> Spend:
         return Spend(CLUSTER, month, 0, hourly_usd, now)
     # After an outage it is unknown when the rate changed. Use the lower rate, because overcounting would stop a run.
     rate = spend.hourly_usd - spend.training_hourly_usd
-    rate = rate if now - spend.at <= _LONGEST_ORDINARY_GAP else min(rate, hourly_usd)
+    rate = rate if now - spend.at <= LONGEST_ORDINARY_GAP else min(rate, hourly_usd)
     earlier = spend.usd if spend.month == month else 0
     usd = earlier + rate * (now - max(spend.at, start.timestamp())) / HOUR
     return Spend(CLUSTER, month, usd, hourly_usd, now, unknown_fields=spend.unknown_fields)
@@ -58,13 +62,12 @@ def cap_time(spend: Spend, cap_usd: float | None) -> float | None:
     if cap_usd is None:
         return None
     if spend.usd >= cap_usd:
-        return spend.at - _LONGEST_ORDINARY_GAP
+        return spend.at - LONGEST_ORDINARY_GAP
     if not spend.hourly_usd:
         return None
     # Add a second, so that a forecast is never mistaken for a cap that has been reached.
     reached_at = spend.at + 1 + (cap_usd - spend.usd) / spend.hourly_usd * HOUR
-    month_ends_at = month_start(month_start(spend.at).timestamp() + 32 * DAY).timestamp()
-    return reached_at if reached_at < month_ends_at else None
+    return reached_at if reached_at < month_end(spend.at) else None
 
 
 def with_job_costs(spend: Spend, earlier: Spend | None, workload: Workload) -> Spend:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gpuyard.util.wording import titled
+
 
 @dataclass(frozen=True)
 class LiveJob:
@@ -17,6 +19,15 @@ class LiveJob:
     place: str
     # None for a job that uses none of the cluster's pools.
     pool: str | None = None
+    # Who has submitted it, if that is known.
+    owner: str | None = None
+    # Whether it waits for its turn. A park leaves such a job in the queue.
+    is_queued: bool = False
+
+    @property
+    def title(self) -> str:
+        """The job's name and its owner's, for messages."""
+        return titled(self.name, self.owner)
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,8 @@ class Demand:
     retry_after: float | None
     # How long a running job may leave the GPUs idle before it restarts itself. The pool is kept that much longer.
     stall_timeout: float | None = None
+    # Whether these are the needs of a job that has not had its turn yet. It wakes a pool that had nothing to do.
+    is_queued: bool = False
 
 
 @dataclass(frozen=True)

@@ -109,3 +109,7 @@ class ClusterId:
     def command(self, verb: str, *arguments: str) -> str:
         """Returns a gpuyard command for this cluster, in backticks."""
         return f"`{' '.join(('gpuyard', verb, self.name, '--region', self.region, *arguments))}`"
+
+    def cancel_line(self, job_name: str) -> str:
+        """Returns the command that cancels a job, for the end of a line."""
+        return f"gpuyard cancel {self.name} {job_name} --region {self.region}"

@@ -17,6 +17,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def titled(job_name: str, owner: str | None) -> str:
+    """Returns a job's name with its owner, as in `llama (run by ana)`."""
+    return f"{job_name} (run by {owner})" if owner else job_name
+
+
 def nearest(given: str, choices: Iterable[str]) -> str | None:
     """Returns the choice that was probably meant, ignoring case and separators, or None if none is close."""
 

@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpuyard import CLUSTER_REVISION
 from gpuyard.backends.ec2.client import Ec2Client, record_cancel
 from gpuyard.jobs.access_checks import require_network
 from gpuyard.jobs.client import Target
 from gpuyard.jobs.request import read_request
 from gpuyard.operations.connect import open_cluster
-from gpuyard.operations.jobs import all_jobs
+from gpuyard.operations.jobs import all_jobs, wanted_job
 from gpuyard.operations.park import park_pools
 from gpuyard.operations.up import start_pools
 from gpuyard.util.clock import Clock
@@ -65,9 +66,8 @@ def test_what_is_refused_wakes_nothing_and_uploads_nothing(yard, folder):
     ]:
         assert words in yard.run(folder, *arguments, expect=2).stderr
     unanswered = yard.gpuyard("run", "demo", "--dir", folder, *on_a, "--", "job.py", expect=2).stderr
-    assert all(
-        words in unanswered for words in ("an hour", "max_uptime will stop this job in about 5h", "monthly cap will")
-    )
+    for words in ("an hour", "max_uptime will stop this job in about 5h", "monthly cap will"):
+        assert words in unanswered
     (folder / "requirements.txt").write_text("torch\n")
     assert "pip could not install" in yard.run(folder, *on_a, "--", "job.py", expect=2).stderr
     assert footprint(yard) == before
@@ -87,6 +87,52 @@ def test_a_pool_and_a_name_have_one_job_until_it_is_cancelled(yard, folder):
     assert "was cancelled" in yard.gpuyard("cancel", "demo", started).stderr
     yard.run(folder, "--pool", "a", "--name", "one", "--detach", "--", "job.py")
     assert [job["state"] for job in yard.jobs() if job["name"] == "one"] == ["cancelled", "waiting"]
+
+
+def test_jobs_of_two_people_wait_in_turn_and_each_command_says_whose_they_are(yard, folder):
+    def gpuyard(person, *arguments, **options):
+        return run("gpuyard", *arguments, env=yard.sandbox.environment | {"AWS_ACCESS_KEY_ID": person}, **options)
+
+    def submit(person, name, *options, **more):
+        arguments = ("demo", "-yd", "--dir", folder, "--pool", "a", "--name", name, *options, "--", "job.py")
+        return gpuyard(person, "run", *arguments, **more).stderr
+
+    assert "Submitted" in submit("ana", "first", "--queue", "--nodes", "1")
+    assert [group.desired for group in yard.clients.groups.find_all() if group.pool == "a"] == [1]
+    assert "first (run by ana). Add --queue" in submit("ben", "second", expect=2)
+    assert "It is number 1 in the queue" in submit("ben", "second", "--queue")
+    assert "It is number 2 in the queue" in submit("ana", "third", "--queue")
+    live = [(job["name"], job["owner"], job["place"], job["nodes"]) for job in yard.jobs() if not job["ended_at"]]
+    assert live == [("first", "ana", None, 1), ("second", "ben", 1, 2), ("third", "ana", 2, 2)]
+    assert "first (run by ana) has not ended" in gpuyard("ben", "destroy", "demo", "-y", expect=1).stderr
+    asked = gpuyard("ben", "park", "demo", stdin="n\n", expect=1).stderr
+    assert all(
+        words in asked for words in ("stops the job first (run by ana)", "2 jobs, run by ana and ben, will wait")
+    )
+    assert "third belongs to ana" in gpuyard("ben", "cancel", "demo", "third").stderr
+    assert "belongs" not in gpuyard("ana", "cancel", "demo", "-y").stderr
+    handle = handle_of(yard)
+    # A command's pass starts no node, and the next job needs one more.
+    handle.reconcile()
+    assert wanted_job(handle, "second").place == 1
+    start_pools(handle, {"a": 2})
+    handle.reconcile()
+    states = {job.name: (job.state, job.place, job.dequeued_at is not None) for job in all_jobs(handle)}
+    assert [states[name] for name in ("first", "second", "third")] == [
+        ("cancelled", None, False),
+        ("waiting", None, True),
+        ("cancelled", None, False),
+    ]
+
+
+def test_a_teardown_lambda_from_before_the_queue_is_not_given_one(yard, folder, monkeypatch):
+    monkeypatch.setattr("gpuyard.backends.ec2.old_agents._QUEUE_REVISION", CLUSTER_REVISION + 1)
+    client = Ec2Client(handle_of(yard))
+    for option in ({"queue": True}, {"nodes": "1"}):
+        with pytest.raises(InputError, match="Run `gpuyard deploy`"):
+            client.plan(read_request(["job.py"], folder, 0, **option), Target("a"))
+    plan = client.plan(read_request(["job.py"], folder, 0), Target("a"))
+    assert client.submit(plan, None, may_purchase=True).cost_usd is None
 
 
 def test_of_two_runs_at_once_one_is_refused(yard, folder):

@@ -157,6 +157,11 @@ def audit_this_process(role, file):
                     log.write(line + "\n")
 
     def before_call(params, model, **_):
+        if model.name == "TransactWriteItems":
+            # IAM has no such action. It checks each item as the call that the item stands for.
+            for kind, item in (part for each in params["TransactItems"] for part in each.items()):
+                audit(f"dynamodb:{kind}Item", item)
+            return
         audit(action_of(model), params)
         if "CopySource" in params:
             audit("s3:GetObject", params["CopySource"])

@@ -28,13 +28,15 @@ DAMAGED = object()
 
 
 class MemoryRecords(Records):
+    """A snapshot of the world's records. Its `table` is the `SimulatedCloud`."""
+
     def get(self, kind, name):
         if (record := self.items.get(f"{kind.kind}/{name}")) is DAMAGED:
             raise UnreadableRecordError(f"{kind.kind}/{name} is damaged")
         return record
 
     def save(self, record):
-        key, world = f"{record.kind}/{record.name}", self.table
+        key, world = f"{record.kind}/{record.name}", self.table.world
 
         def write():
             if world.stored.get(key) is not self.items.get(key):
@@ -43,6 +45,27 @@ class MemoryRecords(Records):
             world.stored[key] = self.items[key] = record
 
         world.call("save", write)
+
+    def save_together(self, saved, deleted=()):
+        world = self.table.world
+        keys = [(f"{record.kind}/{record.name}", record) for record in saved]
+
+        def write():
+            for key, record in keys:
+                if record.partition == CONTROL_PARTITION and world.stored.get(key) is not self.items.get(key):
+                    raise ConflictError(key)
+            for key, record in keys:
+                if record.partition == CONTROL_PARTITION:
+                    world.note_write(world.stored.get(key), record)
+                    world.stored[key] = self.items[key] = record
+                else:
+                    world.note_write(None, record)
+                    world.history[key] = record
+            for record in deleted:
+                kept = world.stored if record.partition == CONTROL_PARTITION else world.history
+                kept.pop(f"{record.kind}/{record.name}", None)
+
+        world.call("transact", write)
 
 
 def aws_call(method):
@@ -101,13 +124,20 @@ class SimulatedCloud:
 
     @aws_call
     def control(self):
-        return MemoryRecords(self.world, dict(self.world.stored))
+        return MemoryRecords(self, dict(self.world.stored))
 
     def read_one(self, kind, name):
-        return self.control()
+        return self.control() if kind.partition == CONTROL_PARTITION else self.read_history()
+
+    def read_named(self, kind, prefix):
+        return self.read_one(kind, prefix)
 
     def get_if_readable(self, kind, name):
-        return self.control().get_if_readable(kind, name)
+        return self.read_one(kind, name).get_if_readable(kind, name)
+
+    @aws_call
+    def read_history(self):
+        return MemoryRecords(self, dict(self.world.history))
 
     @aws_call
     def put(self, record):
@@ -192,7 +222,7 @@ class SimulatedCloud:
         if nodes > pool.desired:
             judge_start(world)
         if nodes and not world.actor.is_user:
-            judge_wake(world, pool)
+            judge_wake(world, pool, nodes)
         elif not world.actor.is_user:
             world.parks.append((world.time, group.pool, pool.worked_at == world.time))
             judge_park(world, pool)

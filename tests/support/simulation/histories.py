@@ -74,6 +74,9 @@ class History:
         self.trouble = dice.choice((0, 0, 0.5, 2))
         self.people = dice.choice((0, 0.03, 0.1))
         self.churn = dice.choice((0, 0.2, 0.6))
+        # In some histories a team shares the cluster, and most of its commands queue a job.
+        self.queueing = dice.choice((0, 0, 2, 2, 20))
+        self.people = 0.2 if self.queueing > 2 else self.people
         self.commands, self.race_at = [], None
         self.world.before_call, self.world.after_call = self.before_call, self.after_call
 
@@ -116,6 +119,7 @@ class History:
         if self.race_at:
             self.give_a_command()
         self.check_that_nothing_is_overdue()
+        world.queues.check()
 
     def neglect(self):
         """Requires a daily alert about anything that still bills without doing work."""
@@ -215,9 +219,13 @@ class History:
     def give_a_command(self):
         name, self.race_at = self.dice.choice(list(self.world.pools)), None
         pool = self.world.pools[name]
+        nodes = self.dice.choice((None, self.dice.randint(1, pool.settings.nodes)))
         wishes = [
             *[("up", {name: pool.settings.nodes})] * 3,
-            *[("run", name, self.dice.randint(2, 10), self.happens(0.4))] * 3,
+            *[("run", name, self.dice.randint(2, 10), self.happens(0.4), {"nodes": nodes})] * 3,
+            *[("run", name, self.dice.randint(1, 4), self.happens(0.4), {"nodes": nodes, "may_queue": True})]
+            * self.queueing,
+            *[("cancel", job.id) for job in self.world.queues.waiting.get(name, [])],
             *[("hold", [name], 60 * self.dice.randint(2, 12))] * 3,
             *[("cancel", job.id) for job in [self.world.live_job(pool)] * 6 if job],
             ("park", [name]),
@@ -259,6 +267,7 @@ class History:
             return
         for name, pool in world.pools.items():
             require(world.has_group(pool) or not world.live_job(pool), "a job outlives its pool")
+            require(world.has_group(pool) or not world.queues.first(pool), "a queue outlives its pool")
             state = world.record(PoolState, name)
             if state is not DAMAGED and "compute" in world.stacks and world.stacks["compute"] == "CREATE_COMPLETE":
                 require(

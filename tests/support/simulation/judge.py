@@ -90,7 +90,7 @@ def judge_park(world, pool):
     require(not is_warm(world), "a pool was parked inside keep_warm")
 
 
-def judge_wake(world, pool):
+def judge_wake(world, pool, nodes):
     if pool.awaits_import and not pool.parked_manually:
         return
     job = world.record(Job, pool.settings.name)
@@ -100,6 +100,7 @@ def judge_wake(world, pool):
         and not pool.parked_manually
         and not limit_passed(world, replace(pool, up_at=world.time), 120)
     )
+    for_job = world.queues.judge_wake(pool, nodes) or for_job
     require(for_job or (pool.block and pool.block.starts_at <= world.time < pool.block.ends_at), "a pool was woken")
     require(not world.policy.dry_run, "a dry run woke a pool")
 
@@ -113,6 +114,7 @@ def judge_beginning_of_release(world):
 def judge_deletion(world, kind):
     release = world.record(Release)
     require(not any(map(world.live_job, world.pools.values())), "a cluster was released under a job")
+    require(not any(world.queues.waiting.values()), "a cluster was released under a queue")
     require(release.by_hand or not world.policy.dry_run, "a dry run released the cluster")
     require(
         not any(pool.desired for pool in world.pools.values() if "compute" in world.stacks),

@@ -35,6 +35,7 @@ class Person(Actor):
         self.world, self.outcome, self.said, self.has_rebuilt = world, None, [], False
         self._asleep_until, self._operation, self._error = 0, None, None
         self._to_command, self._to_world = queue.SimpleQueue(), queue.SimpleQueue()
+        self.number = world.commands_given = world.commands_given + 1
         world.people.append(self)
         threading.Thread(target=self._live, daemon=True).start()
 
@@ -89,10 +90,10 @@ class Person(Actor):
                 park_pools(handle, pools, at_once=False)
             case ("release",):
                 release_and_wait(handle, ReleaseOptions())
-            case ("run", name, _, park):
+            case ("run", name, _, park, options):
                 pool = next(pool for pool in handle.profile.compute if pool.name == name)
-                spec = job_record(pool.nodes, name=f"job-{name}", park=park).spec
-                Ec2Client(handle).start(pool, spec, may_start_pool=True)
+                spec = job_record(pool.nodes, name=f"job-{self.number}", park=park).spec
+                self.job = Ec2Client(handle).start(pool, spec, may_start_pool=True, **options)
             case ("cancel", job_id):
                 with handle.commands() as commands:
                     record_cancel(commands, job_id, at_once=False)

@@ -26,6 +26,7 @@ from gpuyard.util.errors import OperationError
 from tests.support.simulation.cloud import DAMAGED, SimulatedCloud
 from tests.support.simulation.judge import judge_beginning_of_release, judge_stop, require
 from tests.support.simulation.parts import EVENTS, Actor, FileSystem, Node, Pool
+from tests.support.simulation.queues import QueueJudge
 
 # Monday, 4 January 2027, 00:00 UTC.
 MONDAY = 1799020800
@@ -50,13 +51,15 @@ class World:
         self.lasting_stacks, self.teardown_fault = dict.fromkeys(("base", "teardown"), "CREATE_COMPLETE"), None
         self.has_lustre = self.event_log_deleted = self.creations_fail = self.imports_fail = False
         # The commands that have begun and not ended.
-        self.people = []
+        self.people, self.commands_given = [], 0
         # What had been spent at each moment so far.
         self.spent_by = {}
         # DescribeTrainingJob's answers.
         self.sagemaker = {}
         # The last time at which teardown could not have known the truth.
         self.troubled_at = 0
+        # The records of the table's history partition.
+        self.history, self.queues = {}, QueueJudge(self)
 
     # Setting up
 
@@ -103,6 +106,9 @@ class World:
 
     def record(self, kind, name=CLUSTER):
         return self.stored.get(f"{kind.kind}/{name}")
+
+    def past(self, kind):
+        return [record for record in self.history.values() if type(record) is kind]
 
     def statuses(self, kind):
         return self.stacks if kind in ("compute", "lustre") else self.lasting_stacks
@@ -308,8 +314,8 @@ class World:
             self.waived = record.waived
         elif isinstance(record, Release) and not (earlier and earlier.under_way):
             judge_beginning_of_release(self)
-        elif isinstance(record, Job) and actor.is_user and actor.wish[0] == "run":
-            self.pools[record.pool].job_minutes = actor.wish[2]
+        elif isinstance(record, Job):
+            self.queues.note_write(earlier, record)
         elif isinstance(record, PoolState) and actor.is_user:
             self._note_wish(self.pools[record.name], record)
         elif isinstance(record, PoolState) and record.mode in ("stopping", "parking"):

@@ -1,15 +1,16 @@
-"""The alerts about a job on a pool."""
+"""The alerts about the job on a pool, and about its queue."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from gpuyard.aws.groups import Group
+from gpuyard.backends.ec2.queue import Queue
 from gpuyard.state.job_records import JobSnapshot
 from gpuyard.state.records import PoolSettings
 from gpuyard.teardown.alerts import NO_POOL, Alert, Alerts, hourly_text
 from gpuyard.util.durations import DAY
-from gpuyard.util.wording import count
+from gpuyard.util.wording import count, listing
 
 
 def job_alerts(texts: Alerts, snapshot: JobSnapshot, settings: PoolSettings, group: Group) -> Iterator[Alert]:
@@ -52,3 +53,23 @@ def job_alerts(texts: Alerts, snapshot: JobSnapshot, settings: PoolSettings, gro
         # The other keys, `all at TIME`, record failed starts of the entire pool.
         if node.startswith("i-"):
             yield alert(f"replaced/{node}", f"gets another node in place of {node}", at, logs)
+
+
+def queue_alerts(texts: Alerts, queue: Queue, obstacle: str | None) -> Iterator[Alert]:
+    """Yields the alerts about the job that the queue has replaced last, and about jobs that wait for a person."""
+    if ended := queue.last_ended:
+        key, cost = f"job/{queue.name}/{ended.id}/", "its pool has gone on to the next job in the queue"
+        yield from texts.of_job_result(key, ended.id, ended.name, ended.result, cost)
+    if queue.entries and obstacle:
+        owners = sorted({entry.owner for entry in queue.entries if entry.owner})
+        jobs = count(len(queue.entries), "job") + (f" of {listing(owners, 'and')}" if owners else "")
+        up, cancel = texts.command("up", "--pool", queue.name), texts.command("cancel", "JOB")
+        yield Alert(
+            key=f"job/{queue.name}/queue",
+            what=f"The pool {queue.name} has {jobs} in its queue, and stays parked: {obstacle}.",
+            when=texts.time(texts.now),
+            cost="the cluster is not released while a job waits, so its storage and network keep billing",
+            remedy=f"{up} goes on with the queue, and {cancel} removes a job from it",
+            pool=NO_POOL,
+            repeat_after=DAY,
+        )

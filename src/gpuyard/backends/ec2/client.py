@@ -4,27 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuyard.backends.ec2.old_agents import for_deployed_agents
-from gpuyard.backends.ec2.status import job_status
+from gpuyard.aws.groups import Group
+from gpuyard.backends.ec2.meter import Meter
+from gpuyard.backends.ec2.old_agents import counts_job_costs, for_deployed_agents, require_queue_support
+from gpuyard.backends.ec2.queue import (
+    MOST_QUEUED_JOBS,
+    Queue,
+    QueuedJob,
+    end_queued,
+    enqueue,
+    give_pool_to,
+    queue_for_command,
+)
+from gpuyard.backends.ec2.reader import JobReader
+from gpuyard.backends.ec2.sizing import Sizes, job_sizes
+from gpuyard.backends.ec2.turns import replace_failed_nodes
 from gpuyard.cluster.readiness import require_bucket
 from gpuyard.hardware.images import PRESETS
 from gpuyard.jobs.access_checks import require_network, require_secrets
-from gpuyard.jobs.client import JobClient, JobList, JobPlan, Purchase, Target
+from gpuyard.jobs.client import History, IdleCost, JobClient, JobList, JobPlan, Purchase, Target
 from gpuyard.jobs.handover import EarlierRun
 from gpuyard.jobs.logs import CloudWatchLogReader, LogReader
 from gpuyard.jobs.package import pack
 from gpuyard.jobs.request import Request
 from gpuyard.jobs.spanning import spanning_warnings
 from gpuyard.jobs.status import JobStatus
-from gpuyard.jobs.submission import cancel_advice, cap_warning, code_key, limit_warning, require_name_free
+from gpuyard.jobs.submission import cap_warning, code_key, limit_warning, require_name_free
 from gpuyard.profile import Pool
-from gpuyard.state.job_records import CANCELLED, Cancel, Job, JobSpec, PastJob, Storage
+from gpuyard.state.job_records import CANCELLED, Cancel, Job, JobSpec, Result, Storage
 from gpuyard.state.records import PoolState
-from gpuyard.state.table import Records, UnreadableRecordError
+from gpuyard.state.table import Records
 from gpuyard.teardown.commands import Commands
 from gpuyard.teardown.decide import block_stop_time
 from gpuyard.util.durations import duration_text
@@ -40,7 +53,7 @@ class PoolJobPlan(JobPlan):
 
 
 class Ec2Client(JobClient[PoolJobPlan]):
-    """Runs a job by writing the pool's `Job` record, which the agents on its nodes follow."""
+    """Runs a job by writing the pool's `Job` record, which the agents on its nodes follow, or puts it in the queue."""
 
     def is_deployed(self) -> bool:
         return bool(self.cluster.profile.compute)
@@ -53,70 +66,101 @@ class Ec2Client(JobClient[PoolJobPlan]):
         pool = cluster.one_pool(target.pool)
         cluster.restore_state()
         require_bucket(cluster.parts, cluster.bucket)
+        require_queue_support(cluster, request)
         records = cluster.table.control()
-        self._require_free(records, pool, request.name)
+        is_busy = self._check_turn(records, pool, request.name, may_queue=request.queue)
         request, adapted = for_deployed_agents(cluster, pool, request)
         require_network(cluster.aws, profile, request)
         require_secrets(cluster.aws, profile.name, request, has_policies=bool(pool.policies))
         cluster.require_room([pool.name])
+        groups = {group.pool: group for group in cluster.clients.groups.find_all()}
+        sizes = _sizes(records, pool, groups, request.nodes)
         state = records.get_if_readable(PoolState, pool.name)
-        up_since = state.up_since if state and state.mode == "up" else None
+        warnings = self._warnings(pool, request, sizes, state.up_since if state and sizes.running else None)
         purchase = None
-        if up_since is None:
-            only_this_pool = profile.model_copy(update={"compute": [pool], "sagemaker": None})
-            purchase = Purchase(f"Start the pool {pool.name} for this job?", only_this_pool)
-        return PoolJobPlan(request, [*adapted, *self._warnings(pool, request, up_since)], purchase, pool)
+        if sizes.starts_nodes:
+            compute = [pool.model_copy(update={"nodes": sizes.pool})]
+            only_this_pool = profile.model_copy(update={"compute": compute, "sagemaker": None})
+            purchase = Purchase(_purchase_question(pool.name, sizes, is_busy=is_busy), only_this_pool)
+        return PoolJobPlan(request, [*adapted, *warnings], purchase, pool)
 
     def submit(self, plan: PoolJobPlan, earlier: EarlierRun | None, *, may_purchase: bool) -> JobStatus:
-        cluster = self.cluster
-        job = self.start(plan.pool, self._upload(plan, earlier), may_start_pool=may_purchase)
-        cluster.say(f"Submitted {job.id} to {count(job.nodes, 'node')} of the pool {job.pool}.")
+        cluster, request = self.cluster, plan.request
+        job = self.start(
+            plan.pool,
+            self._upload(plan, earlier),
+            may_start_pool=may_purchase,
+            nodes=request.nodes,
+            may_queue=request.queue,
+            owner=plan.owner,
+        )
+        where = f"{count(job.nodes, 'node')} of the pool {job.pool}"
+        if not isinstance(job, QueuedJob):
+            cluster.say(f"Submitted {job.id} to {where}.")
         # A pass looks up the nodes' topology, for which the job would otherwise wait up to a minute.
         with contextlib.suppress(Exception):
             cluster.reconcile(timeout=0)
-        return job_status(cluster.table.job_snapshot(job), None, cluster.clock.now())
+        status = self._status(job.pool, job.id, may_be_queued=isinstance(job, QueuedJob))
+        if isinstance(job, QueuedJob):
+            cluster.say(f"Queued {job.id} for {where}." + (f" It is {status.reason}." if status.place else ""))
+        return status
 
-    def start(self, pool: Pool, spec: JobSpec, *, may_start_pool: bool) -> Job:
-        """Records a job whose code is uploaded, once the cluster is ready for it."""
+    def start(
+        self,
+        pool: Pool,
+        spec: JobSpec,
+        *,
+        may_start_pool: bool,
+        nodes: int | None = None,
+        may_queue: bool = False,
+        owner: str | None = None,
+    ) -> Job:
+        """Records a job whose code is uploaded, once the cluster is ready for it. It may be a `QueuedJob`."""
         cluster = self.cluster
 
         def check(commands: Commands) -> None:
-            self._require_free(commands.records, pool, spec.name)
+            self._check_turn(commands.records, pool, spec.name, may_queue=may_queue)
             cluster.require_startable(commands, [pool.name])
-            group = commands.groups.get(pool.name)
-            if not may_start_pool and not (group and group.desired):
+            if _sizes(commands.records, pool, commands.groups, nodes).starts_nodes and not may_start_pool:
                 raise OvertakenError(
                     f"The pool {pool.name} was parked meanwhile, so nothing was started. Repeat this command to "
                     "see the price of starting it."
                 )
 
+        def record(commands: Commands) -> Job:
+            sizes = _sizes(commands.records, pool, commands.groups, nodes)
+            job = Job(
+                name=pool.name,
+                id=f"{spec.name}.{secrets.token_hex(3)}",
+                pool=pool.name,
+                spec=spec,
+                nodes=sizes.job,
+                grace=commands.policy.checkpoint_grace,
+                submitted_at=commands.now,
+                owner=owner,
+                cost_usd=0 if counts_job_costs(cluster) else None,
+                pool_nodes=sizes.whole_pool if nodes else None,
+            )
+            if may_queue and self._check_turn(commands.records, pool, spec.name, may_queue=True):
+                commands.lease.require()
+                return enqueue(commands.records, job)
+            return _start_job(commands, job, sizes.pool)
+
         if (earlier := cluster.table.get_if_readable(Job, pool.name)) and earlier.result is None:
             # No pass has seen the previous job end, and none could send its alert after this job replaces it.
             cluster.reconcile()
-        return cluster.when_ready("run", lambda commands: self._record(commands, pool, spec), check)
+        return cluster.when_ready("run", record, check)
 
-    def list(self, control: Records, now: float, *, with_history: bool) -> JobList:
-        table, latest, unreadable = self.cluster.table, [], []
-        for pool in control.names(Job):
-            try:
-                if job := control.get(Job, pool):
-                    latest.append(job_status(table.job_snapshot(job), control.get_if_readable(PoolState, pool), now))
-            except UnreadableRecordError as error:
-                unreadable.append(error)
-        # History is read after the control records, so that a job which is moved in between is seen twice, not never.
-        past = table.read_named(PastJob, "").readable(PastJob) if with_history else []
-        jobs = {job.id: job for job in (*(job_status(table.job_snapshot(job), None, now) for job in past), *latest)}
-        return JobList(sorted(jobs.values(), key=lambda job: (job.submitted_at, job.is_live)), unreadable)
+    def list(self, control: Records, now: float, history: History | None) -> JobList:
+        return JobReader(self.cluster.table, now).read_all(control, history)
 
     def get(self, job: JobStatus) -> JobStatus:
-        table = self.cluster.table
-        record: Job | None = table.get(Job, job.pool or "")
-        if record is None or record.id != job.id:
-            record = table.get(PastJob, job.id)
-        if record is None:
-            raise InputError(f"The record of the job {job.id} is gone.")
-        pool = table.get_if_readable(PoolState, record.pool)
-        return job_status(table.job_snapshot(record), pool, self.cluster.clock.now())
+        return self._status(job.pool or "", job.id, may_be_queued=job.place is not None)
+
+    def idle_costs(self, control: Records) -> Sequence[IdleCost]:
+        if self.is_deployed() and not counts_job_costs(self.cluster):
+            return [IdleCost(is_lower_bound=True)]
+        return [IdleCost(meter.idle_usd, meter.idle_is_lower_bound) for meter in control.readable(Meter)]
 
     def cancel(self, job: JobStatus, *, at_once: bool) -> None:
         with self.cluster.commands() as commands:
@@ -130,16 +174,41 @@ class Ec2Client(JobClient[PoolJobPlan]):
         prefix = f"{job.id}/" if node is None else f"{job.id}/node-{node}/"
         return CloudWatchLogReader(self.cluster.aws, self.cluster.id.names.job_logs, prefix, since)
 
-    def _require_free(self, records: Records, pool: Pool, job_name: str) -> None:
-        for job in self.cluster.workload(records, pools_only=True).jobs:
-            if job.pool == pool.name:
-                advice = cancel_advice(self.cluster.id, job.name)
-                raise InputError(f"The pool {pool.name} is busy with the job {job.name}. {advice}")
-        require_name_free(self.cluster, records, job_name)
+    def _status(self, pool: str, job_id: str, *, may_be_queued: bool) -> JobStatus:
+        reader = JobReader(self.cluster.table, self.cluster.clock.now())
+        if (status := reader.read_one(pool, job_id, may_be_queued=may_be_queued)) is None:
+            raise InputError(f"The record of the job {job_id} is gone.")
+        return status
 
-    def _warnings(self, pool: Pool, request: Request, up_since: float | None) -> Iterator[str]:
+    def _check_turn(self, records: Records, pool: Pool, job_name: str, *, may_queue: bool) -> bool:
+        """Returns whether a new job has to wait for others. Raises if it may not, or if its name is in use."""
+        jobs = self.cluster.workload(records, pools_only=True).jobs
+        holder = next((job for job in jobs if job.pool == pool.name and not job.is_queued), None)
+        queued = queue_for_command(records, pool.name).entries
+        if (holder or queued) and not may_queue:
+            behind = f", and its queue has {count(len(queued), 'job')}" if queued else ""
+            if holder is None:
+                raise InputError(f"The pool {pool.name} is busy{behind}. Add --queue to wait for your turn.")
+            raise InputError(
+                f"The pool {pool.name} is busy with the job {holder.title}{behind}. Add --queue to wait for your "
+                f"turn, or run: {self.cluster.id.cancel_line(holder.name)}"
+            )
+        if len(queued) >= MOST_QUEUED_JOBS:
+            raise InputError(
+                f"The queue of {pool.name} has {MOST_QUEUED_JOBS} jobs, which is its limit. Wait for one to start, "
+                "cancel one, or let one job run several scripts in turn."
+            )
+        require_name_free(self.cluster, records, job_name)
+        return bool(holder or queued)
+
+    def _warnings(self, pool: Pool, request: Request, sizes: Sizes, up_since: float | None) -> Iterator[str]:
         cluster, policy, now = self.cluster, self.cluster.policy, self.cluster.clock.now()
-        yield from spanning_warnings(request, nodes=pool.nodes, gpus_per_node=pool.hardware.gpus)
+        yield from spanning_warnings(request, nodes=sizes.job, gpus_per_node=pool.hardware.gpus)
+        if sizes.job < sizes.running:
+            yield (
+                f"the pool has {sizes.running} nodes, and those that this job does not use bill as idle time. "
+                "A pool that is parked starts only the job's nodes"
+            )
         if pool.ami in PRESETS and not (
             pool.setup or request.image or request.environment.installs or request.once_per_node
         ):
@@ -150,7 +219,8 @@ class Ec2Client(JobClient[PoolJobPlan]):
             block = cluster.clients.reservations.find(str(pool.reservation_id))
             yield from limit_warning("the end of its Capacity Block", block_stop_time(block, policy), now)
         if not pool.prepaid:
-            yield from cap_warning(cluster, 0 if up_since else cluster.hourly_usd(pool) or 0)
+            added = pool.model_copy(update={"nodes": sizes.pool - sizes.running})
+            yield from cap_warning(cluster, cluster.hourly_usd(added) or 0)
 
     def _upload(self, plan: PoolJobPlan, earlier: EarlierRun | None) -> JobSpec:
         request, profile, archive = plan.request, self.cluster.profile, pack(plan.request.folder)
@@ -181,37 +251,40 @@ class Ec2Client(JobClient[PoolJobPlan]):
             moved_aside=plan.moved_aside,
         )
 
-    def _record(self, commands: Commands, pool: Pool, spec: JobSpec) -> Job:
-        table, name = self.cluster.table, pool.name
-        if earlier := commands.records.get_if_readable(Job, name):
-            ended = replace(earlier, name=earlier.id, result=table.job_snapshot(earlier).result)
-            table.put(PastJob(**{each.name: getattr(ended, each.name) for each in fields(Job)}))
-        # A pool that is up keeps the size that it was given.
-        nodes = (name in commands.groups and commands.groups[name].desired) or pool.nodes
-        # The pool is started first, because a pass that finds a job on a parked pool ends the job.
-        commands.up({name: nodes})
-        reports = table.node_reports().by_instance
-        for node in (each.id for each in commands.groups[name].instances if each.lifecycle == "InService"):
-            # Nodes that have already failed would count against this job's limit, and might fail it before it began.
-            if node in reports and reports[node].status == "failed":
-                commands.lease.require()
-                self.cluster.clients.groups.replace_node(node)
-        job = Job(
-            name=name,
-            id=f"{spec.name}.{secrets.token_hex(3)}",
-            pool=name,
-            spec=spec,
-            nodes=nodes,
-            grace=commands.policy.checkpoint_grace,
-            submitted_at=commands.now,
-        )
-        commands.lease.require()
-        commands.records.save(job)
-        return job
+
+def _sizes(records: Records, pool: Pool, groups: Mapping[str, Group], wanted: int | None) -> Sizes:
+    desired = groups[pool.name].desired if pool.name in groups else 0
+    return job_sizes(records, pool.name, profile_nodes=pool.nodes, desired=desired, wanted=wanted)
+
+
+def _purchase_question(pool: str, sizes: Sizes, *, is_busy: bool) -> str:
+    if is_busy:
+        return f"Queue this job? It takes the pool {pool} to {count(sizes.pool, 'node')} when its turn comes."
+    if sizes.running:
+        return f"Add {count(sizes.pool - sizes.running, 'node')} to the pool {pool} for this job?"
+    return f"Start the pool {pool} for this job?"
+
+
+def _start_job(commands: Commands, job: Job, pool_nodes: int) -> Job:
+    """Starts a pool that is free, or keeps it up, and gives it the job."""
+    table = commands.clients.table
+    last = commands.records.get_if_readable(Job, job.pool)
+    earlier = table.job_snapshot(last) if last else None
+    # The pool is started first, because a pass that finds a job on a parked pool ends the job.
+    commands.up({job.pool: pool_nodes})
+    group = commands.groups[job.pool]
+    replace_failed_nodes(commands.clients.groups, group, table.node_reports(), commands.lease)
+    commands.lease.require()
+    return give_pool_to(commands.records, job, earlier, now=commands.now, billing_nodes=group.nodes)
 
 
 def record_cancel(commands: Commands, job_id: str, *, at_once: bool) -> None:
-    """Records a cancellation for the job's nodes to carry out. If no node is left, this ends the job directly."""
+    """Records a cancellation for the job's nodes to carry out. If no node has the job, this ends it directly."""
+    # The queue is read before the job's record, so that the conditional write notices if the job has had its turn.
+    queues = (queue_for_command(commands.records, pool) for pool in commands.records.names(Queue))
+    if queue := next((each for each in queues if each.place_of(job_id)), None):
+        end_queued(commands.records, queue, job_id, Result("cancelled", CANCELLED, commands.now, has_saved=False))
+        return
     job = next((each for each in commands.records.readable(Job) if each.id == job_id), None)
     if job is None or not (snapshot := commands.clients.table.job_snapshot(job)).is_live:
         return

@@ -1,4 +1,4 @@
-"""Keeps a job from nodes whose agent is from an earlier release and would run it wrongly."""
+"""Keeps a job from agents, and a teardown Lambda, that are from an earlier release and would run it wrongly."""
 
 from __future__ import annotations
 
@@ -13,14 +13,35 @@ from gpuyard.util.names import REVISION_OUTPUT
 
 # This revision has brought commands, `$GPUYARD_…`, projects, `--setup` and `--fresh`.
 _ANY_COMMAND_REVISION = 3
+# From this revision on, the teardown Lambda serves the queue and counts each job's cost. The agents need not know.
+_QUEUE_REVISION = 4
+
+
+def _teardown_is_older(cluster: ClusterHandle, revision: int) -> bool:
+    teardown = cluster.stacks.find("teardown")
+    return teardown is not None and int(teardown.outputs.get(REVISION_OUTPUT, 1)) < revision
+
+
+def counts_job_costs(cluster: ClusterHandle) -> bool:
+    """Returns whether the cluster's teardown Lambda counts what each job costs."""
+    return not _teardown_is_older(cluster, _QUEUE_REVISION)
+
+
+def require_queue_support(cluster: ClusterHandle, request: Request) -> None:
+    """Refuses the options of which an earlier teardown Lambda knows nothing. It would release a cluster under them."""
+    option = "--queue" if request.queue else "--nodes" if request.nodes else None
+    if option and _teardown_is_older(cluster, _QUEUE_REVISION):
+        raise InputError(
+            f"{option} needs a newer teardown Lambda than the one that {cluster.id.name} was deployed with. "
+            "Run `gpuyard deploy` with the cluster's profile. Running jobs go on meanwhile."
+        )
 
 
 def _upgrade_steps(cluster: ClusterHandle, pool: Pool) -> str | None:
     """Returns what the user has to do before the pool knows the new kinds of job, or None if it does."""
     park = f"{cluster.id.command('park')}, so that the next job starts new nodes"
     # The teardown stack is deployed with the nodes' launch template, and an earlier Lambda drops a job's new fields.
-    teardown = cluster.stacks.find("teardown")
-    if teardown and int(teardown.outputs.get(REVISION_OUTPUT, 1)) < _ANY_COMMAND_REVISION:
+    if _teardown_is_older(cluster, _ANY_COMMAND_REVISION):
         return f"Run `gpuyard deploy` with the cluster's profile, and then {park}"
     old = {
         node

@@ -1,17 +1,21 @@
 """Teardown's side of jobs on pools.
 
 The nodes run and restart a job by themselves. This does what needs more permissions than a node has, or has to happen
-while the pool has no nodes: it asks for the pool, looks up the topology, replaces nodes, and ends a job that is stuck.
+while the pool has no nodes: it asks for the pool, looks up the topology, replaces nodes, ends a job that is stuck,
+gives the pool to the next job in its queue, and counts what each job costs.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from gpuyard.backends.ec2.alerts import job_alerts
-from gpuyard.state.job_records import CANCELLED, Job, JobSnapshot, Outcome, PoolTopology
+from gpuyard.backends.ec2.alerts import job_alerts, queue_alerts
+from gpuyard.backends.ec2.meter import Meter, accrued, with_nodes
+from gpuyard.backends.ec2.queue import MOST_WAKES_WITHOUT_TURN, Queue, end_queued, queue_obstacle
+from gpuyard.backends.ec2.turns import start_next_job
+from gpuyard.state.job_records import CANCELLED, Job, JobSnapshot, Outcome, PoolTopology, Progress, Result
 from gpuyard.state.records import TEMPORARY_CAUSES, PoolSettings, PoolState
-from gpuyard.state.table import Records
+from gpuyard.state.table import Records, UnreadableRecordError
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.scheduler import HandledPool, Isolation, PassContext, Scheduler
 from gpuyard.teardown.workload import Demand, LiveJob, Unknown, Workload
@@ -23,6 +27,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 10 * MINUTE, 4 * HOUR
 _SILENT_TOO_LONG = 10 * MINUTE
 # How long after its grace period a cancel is recorded as done, if no node is left to carry it out.
 _CANCEL_TIMEOUT = 30 * MINUTE
+_POOL_DELETED = "its pool was deleted"
 
 
 def replacement_limit(nodes: int) -> int:
@@ -49,8 +54,13 @@ def _demand(snapshot: JobSnapshot) -> Demand:
     )
 
 
+def _demand_of_queue(queue: Queue) -> Demand:
+    retry_after = _FIRST_PAUSE if queue.wakes < MOST_WAKES_WITHOUT_TURN else None
+    return Demand(queue.entries[0].nodes, retry_after, is_queued=True)
+
+
 class Ec2Scheduler(Scheduler):
-    """Follows the one job that each pool can have."""
+    """Follows the one job that each pool can have, and the jobs that wait for their turn."""
 
     alert_prefix = "job/"
     uses_pools = True
@@ -59,6 +69,7 @@ class Ec2Scheduler(Scheduler):
         super().__init__(clients, records, now)
         # Each pool's latest job, if it could be read.
         self._jobs: dict[str, JobSnapshot] = {}
+        self._pools_with_unknown_job: set[str] = set()
 
     def observe(self, job_name: str | None = None) -> Workload:
         unknown = []
@@ -68,15 +79,30 @@ class Ec2Scheduler(Scheduler):
                 if job := self.records.get(Job, pool):
                     self._jobs[pool] = self.clients.table.job_snapshot(job)
             except Exception as error:
+                self._pools_with_unknown_job.add(pool)
                 subject, prefix = f"the job of {pool}", f"job/{pool}/"
                 unknown.append(Unknown(subject, error, prefix, pools=(pool,), blocks_commands=job is not None))
-        live = {pool: snapshot for pool, snapshot in self._jobs.items() if snapshot.is_live}
+        jobs = []
+        demand: dict[str, Demand] = {}
+        for pool, snapshot in self._jobs.items():
+            if snapshot.is_live:
+                job = snapshot.job
+                jobs.append(LiveJob(job.id, job.spec.name, job.nodes, f"the pool {pool}", pool, job.owner))
+                demand |= {} if job.cancel else {pool: _demand(snapshot)}
+        for pool in self.records.names(Queue):
+            try:
+                queue = self.records.get(Queue, pool) or Queue(pool)
+            except UnreadableRecordError as error:
+                unknown.append(Unknown(f"the queue of {pool}", error, f"job/{pool}/", (pool,), blocks_commands=False))
+                continue
+            jobs += (
+                LiveJob(each.id, each.name, each.nodes, f"the pool {pool}", pool, each.owner, is_queued=True)
+                for each in queue.entries
+            )
+            demand |= {pool: _demand_of_queue(queue)} if self._queue_with_turn(pool) else {}
         return Workload(
-            jobs=[
-                LiveJob(each.job.id, each.job.spec.name, each.job.nodes, place=f"the pool {pool}", pool=pool)
-                for pool, each in live.items()
-            ],
-            demand={pool: _demand(each) for pool, each in live.items() if not each.job.cancel},
+            jobs=jobs,
+            demand=demand,
             last_ended_at=max((each.result.at for each in self._jobs.values() if each.result), default=None),
             unknown=unknown,
         )
@@ -97,6 +123,9 @@ class Ec2Scheduler(Scheduler):
             self._count_failures(state.name, {f"all at {state.since:.0f}": state.reason}, whole_pool=True)
 
     def resume(self, pool: HandledPool, context: PassContext) -> None:
+        if queue := self._queue_with_turn(pool.settings.name):
+            self._start_next_job(pool, queue, context)
+            return
         if (snapshot := self._continuing_job(pool.state)) is None:
             return
         if pool.decision.action == "wake":
@@ -115,6 +144,12 @@ class Ec2Scheduler(Scheduler):
                 context.log.unchecked_prefixes.append(f"job/{name}/")
                 if context.existing_pools is not None and name not in context.existing_pools:
                     self._end_job_of_deleted_pool(name)
+        for queue in self.records.readable(Queue):
+            with context.log.isolating(f"the queue of {queue.name}", f"job/{queue.name}/"):
+                self._reconcile_queue(queue, context)
+        for name, pool in context.pools.items():
+            with context.log.isolating(f"the costs of {name}"):
+                self._count_costs(pool, context)
 
     def stop_billing(self, reached_cap_usd: float | None, isolating: Isolation) -> None:
         """These jobs bill only through their pools, which teardown parks itself."""
@@ -127,6 +162,40 @@ class Ec2Scheduler(Scheduler):
 
     def _end(self, pool: str, outcome: Outcome, reason: str) -> None:
         self._save(self._jobs[pool].ended(outcome, reason, self.now).job)
+
+    def _queue_with_turn(self, pool: str) -> Queue | None:
+        """The pool's queue, if a job waits in it and the pool's last job is known to have ended."""
+        queue, last = self.records.get_if_readable(Queue, pool), self._jobs.get(pool)
+        is_free = pool not in self._pools_with_unknown_job and not (last and last.is_live)
+        return queue if queue and queue.entries and is_free else None
+
+    def _start_next_job(self, pool: HandledPool, queue: Queue, context: PassContext) -> None:
+        name = pool.settings.name
+        if pool.decision.action == "wake":
+            self.records.save(queue := replace(queue, wakes=queue.wakes + 1))
+        if job := start_next_job(self.clients, context, pool, queue, self._jobs.get(name)):
+            self._jobs[name] = JobSnapshot(job, Progress(job.id))
+            self._record_topology(pool)
+
+    def _reconcile_queue(self, queue: Queue, context: PassContext) -> None:
+        name = queue.name
+        is_missing = context.existing_pools is not None and name not in context.existing_pools
+        if queue.entries and is_missing and self._is_deleted(name):
+            for entry in queue.entries:
+                queue = end_queued(
+                    self.records, queue, entry.id, Result("stopped", _POOL_DELETED, self.now, has_saved=False)
+                )
+        context.log.alerts += queue_alerts(context.log.texts, queue, queue_obstacle(self.records, queue))
+
+    def _count_costs(self, pool: HandledPool, context: PassContext) -> None:
+        name, nodes = pool.settings.name, pool.group.nodes
+        earlier = self.records.get_if_readable(Meter, name)
+        # Only the Lambda begins a meter. Beside a Lambda of an earlier release, commands would read it too rarely.
+        if (earlier is None and not context.unattended) or name in self._pools_with_unknown_job:
+            return
+        if nodes or (earlier and earlier.nodes):
+            meter = accrued(earlier or Meter(name, self.now), self._jobs.get(name), self.now, nodes)
+            self.records.save(with_nodes(meter, pool.settings, nodes))
 
     def _cancel_is_done(self, job: Job, state: PoolState) -> bool:
         """Whether a cancel counts as carried out although no node has reported that."""
@@ -154,12 +223,16 @@ class Ec2Scheduler(Scheduler):
 
     def _end_job_of_deleted_pool(self, pool: str) -> None:
         """Such a job would otherwise hold up a release, and refuse every new job, for ever."""
-        snapshot, settings = self._jobs[pool], self.records.get(PoolSettings, pool)
-        if snapshot.is_live and settings and self.clients.groups.exists(settings.group):
-            # The group has only lost its tags.
+        snapshot = self._jobs[pool]
+        if snapshot.is_live and not self._is_deleted(pool):
             return
-        result = snapshot.result or snapshot.ended("stopped", "its pool was deleted", self.now).result
+        result = snapshot.result or snapshot.ended("stopped", _POOL_DELETED, self.now).result
         self._save(replace(snapshot.job, result=result, parked=True))
+
+    def _is_deleted(self, pool: str) -> bool:
+        """Whether a group that the pass has not found is gone. It may only have lost its tags."""
+        settings = self.records.get(PoolSettings, pool)
+        return not (settings and self.clients.groups.exists(settings.group))
 
     def _record_topology(self, pool: HandledPool) -> None:
         name = pool.settings.name

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
-from gpuyard.jobs.status import JobState, JobStatus
+from gpuyard.backends.ec2.queue import Queue, QueuedJob
+from gpuyard.jobs.status import COST_DIGITS, JobState, JobStatus
 from gpuyard.node.job.attempts import LOST_AFTER
 from gpuyard.runtime.contract import checkpoints_uri
-from gpuyard.state.job_records import JobSnapshot
+from gpuyard.state.job_records import JobSnapshot, Progress
 from gpuyard.state.records import PoolState
 from gpuyard.util.clock import iso_time
 from gpuyard.util.durations import duration_text
@@ -28,7 +30,7 @@ def _live_state(snapshot: JobSnapshot, pool: PoolState | None) -> tuple[JobState
     return "stopping" if job.cancel or progress.phase != "running" else "running", progress.reason
 
 
-def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float) -> JobStatus:
+def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float, cost_usd: float | None = None) -> JobStatus:
     """Returns the status of a job, from its records and the state of its pool."""
     job, progress, result = snapshot.job, snapshot.progress, snapshot.result
     state, reason = _live_state(snapshot, pool)
@@ -57,5 +59,18 @@ def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float) -> Job
         warnings=warnings,
         once_per_node=job.spec.once_per_node,
         has_saved=result.has_saved if result else progress.has_saved,
+        owner=job.owner,
+        cost_usd=None if cost_usd is None else round(cost_usd, COST_DIGITS),
+        dequeued_at=None if job.dequeued_at is None else iso_time(job.dequeued_at),
     )
     return status.with_result(result) if result else status
+
+
+def queued_job_status(job: QueuedJob, queue: Queue, obstacle: str | None) -> JobStatus:
+    """Returns the status of a job that waits for its turn. `obstacle` is why its pool stays parked, if it does."""
+    place = queue.place_of(job.id)
+    reason = f"number {place} in the queue"
+    if obstacle:
+        reason += f", which waits for `gpuyard up`: {obstacle}"
+    status = job_status(JobSnapshot(job, Progress(job.id)), None, job.submitted_at, job.cost_usd)
+    return replace(status, state="waiting", reason=reason, place=place)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpuyard.backends.sagemaker.api import TrainingJobs
 from gpuyard.backends.sagemaker.records import PastTrainingJob, TrainingJob
+from gpuyard.backends.sagemaker.request import SUFFIX_DIGITS, training_job_name
 from gpuyard.backends.sagemaker.status import training_job_status
 from gpuyard.backends.sagemaker.submission import TrainingSubmission
-from gpuyard.jobs.client import JobClient, JobList, JobPlan, Purchase, Target
+from gpuyard.jobs.client import History, JobClient, JobList, JobPlan, Purchase, Target
 from gpuyard.jobs.handover import EarlierRun
 from gpuyard.jobs.logs import CloudWatchLogReader, LogReader
 from gpuyard.jobs.request import Request
 from gpuyard.jobs.spanning import spanning_warnings
 from gpuyard.jobs.status import JobStatus
+from gpuyard.state.history import latest_past_jobs
 from gpuyard.state.table import Records
 from gpuyard.util.errors import InputError
 from gpuyard.util.names import SAGEMAKER_LOG_GROUP
@@ -47,14 +50,14 @@ class SageMakerClient(JobClient[TrainingJobPlan]):
 
     def submit(self, plan: TrainingJobPlan, earlier: EarlierRun | None, *, may_purchase: bool) -> JobStatus:
         # Every plan here has a purchase, so the user has agreed to it.
-        job = plan.submission.submit(earlier)
+        job = plan.submission.submit(earlier, plan.owner)
         self.cluster.say(f"Submitted {job.name} to SageMaker.")
         return training_job_status(job)
 
-    def list(self, control: Records, now: float, *, with_history: bool) -> JobList:
+    def list(self, control: Records, now: float, history: History | None) -> JobList:
         recent = [self._api.refreshed(job, now) for job in control.readable(TrainingJob)]
         # History is read after the control records, so that a job which is moved in between is seen twice, not never.
-        past = self.cluster.table.read_named(PastTrainingJob, "").readable(PastTrainingJob) if with_history else []
+        past = self._read_history(history) if history else []
         jobs = {job.name: job for job in (*past, *recent)}
         return JobList([training_job_status(job) for job in sorted(jobs.values(), key=lambda job: job.submitted_at)])
 
@@ -87,9 +90,20 @@ class SageMakerClient(JobClient[TrainingJobPlan]):
     def _record(self, job: JobStatus) -> TrainingJob | None:
         return self.cluster.table.get(TrainingJob, job.id) or self.cluster.table.get(PastTrainingJob, job.id)
 
+    def _read_history(self, history: History) -> Sequence[PastTrainingJob]:
+        table, prefixes = self.cluster.table, [""]
+        if history.latest:
+            return latest_past_jobs(table, PastTrainingJob, history.latest)
+        if wanted := history.name_or_id:
+            prefixes = [wanted, training_job_name(self.cluster.id.name, wanted, "0" * SUFFIX_DIGITS)[:-SUFFIX_DIGITS]]
+        return [
+            job for prefix in prefixes for job in table.read_named(PastTrainingJob, prefix).readable(PastTrainingJob)
+        ]
+
     def _submission(self, request: Request, target: Target) -> TrainingSubmission:
         for option, given, why in (
             ("--pool", target.pool, "each job gets instances of its own"),
+            ("--queue", request.queue, "no job waits for another"),
             ("--park", request.park, "the instances go when the job ends"),
             (
                 "--stall-timeout",
@@ -107,5 +121,14 @@ class SageMakerClient(JobClient[TrainingJobPlan]):
         # An edit of the section needs no deploy, since all of it but the role's policies only goes into the request.
         if (edited := target.read_edited_profile()) and edited.sagemaker:
             section = edited.sagemaker.model_copy(update={"policies": profile.sagemaker.policies})
+            profile = profile.model_copy(update={"sagemaker": section})
+        assert profile.sagemaker is not None
+        if request.nodes is not None:
+            if request.nodes > (most := profile.sagemaker.nodes):
+                raise InputError(
+                    f"--nodes: a job on SageMaker has up to {most}, and this one asks for {request.nodes}. "
+                    "Ask for fewer, or raise sagemaker.nodes in the profile."
+                )
+            section = profile.sagemaker.model_copy(update={"nodes": request.nodes})
             profile = profile.model_copy(update={"sagemaker": section})
         return TrainingSubmission(self.cluster, profile, request)

@@ -54,6 +54,8 @@ class TrainingJob(Record):
     result: Result | None = None
     # Whether the user has cancelled the job. The first release's Lambda drops this field when it rewrites the record.
     cancel_requested: bool = False
+    # Who has submitted the job. The first release records nobody, and its Lambda drops this field too.
+    owner: str | None = None
 
     @property
     def is_cancelled(self) -> bool:

@@ -16,6 +16,8 @@ from gpuyard.util.errors import InputError
 from gpuyard.util.names import CLUSTER_TAG, JOB_TAG, Names
 
 _DATA, _CHECKPOINTS = "/opt/ml/input/data", "/opt/ml/checkpoints"
+# A training job's name ends in so many random hexadecimal digits.
+SUFFIX_DIGITS = 6
 _MAX_NAME_LENGTH = 63
 _MAX_VARIABLES, _MAX_VARIABLE_LENGTH = 100, 512
 _SURROGATES = re.compile("[\ud800-\udfff]")

@@ -53,7 +53,11 @@ class SageMakerScheduler(Scheduler):
                 unknown.append(Unknown(subject, error, prefix, pools=(), blocks_commands=job is not None))
         jobs = self._jobs.values()
         return Workload(
-            jobs=[LiveJob(job.name, job.job_name, job.nodes, place="SageMaker") for job in jobs if job.result is None],
+            jobs=[
+                LiveJob(job.name, job.job_name, job.nodes, "SageMaker", owner=job.owner)
+                for job in jobs
+                if job.result is None
+            ],
             warm_job_ids=[job.name for job in jobs if job.is_warm],
             last_ended_at=max((job.result.at for job in jobs if job.result), default=None),
             costs=[

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuyard.backends.sagemaker.records import TrainingJob
-from gpuyard.jobs.status import Bill, JobState, JobStatus
+from gpuyard.jobs.status import COST_DIGITS, Bill, JobState, JobStatus
 from gpuyard.util.clock import iso_time
 
 
@@ -43,5 +43,8 @@ def training_job_status(job: TrainingJob) -> JobStatus:
         checkpoints=job.checkpoints,
         submitted_at=iso_time(job.submitted_at),
         bill=_bill(job),
+        owner=job.owner,
+        cost_usd=None if job.node_usd is None else round(job.usd, COST_DIGITS),
+        cost_is_lower_bound=job.usd_is_lower_bound,
     )
     return status.with_result(job.result) if job.result else status

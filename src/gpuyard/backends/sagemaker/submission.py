@@ -20,7 +20,15 @@ from gpuyard.aws.clients import error_code, error_message
 from gpuyard.aws.errors import is_denial
 from gpuyard.aws.quotas import increase_command
 from gpuyard.backends.sagemaker.records import PastTrainingJob, TrainingJob
-from gpuyard.backends.sagemaker.request import Deployed, FileSystem, Uploads, Vpc, training_job_name, training_request
+from gpuyard.backends.sagemaker.request import (
+    SUFFIX_DIGITS,
+    Deployed,
+    FileSystem,
+    Uploads,
+    Vpc,
+    training_job_name,
+    training_request,
+)
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.cluster.readiness import require_bucket
 from gpuyard.hardware.sagemaker import quota_names
@@ -35,6 +43,7 @@ from gpuyard.profile.rules.sagemaker import cap_counts_training
 from gpuyard.runtime import bundle
 from gpuyard.runtime.container import DESCRIPTION, Description
 from gpuyard.runtime.contract import checkpoints_uri
+from gpuyard.state.history import with_entry
 from gpuyard.state.records import CLUSTER, Release
 from gpuyard.state.table import Records
 from gpuyard.teardown.commands import Commands, require_room_under_cap
@@ -87,7 +96,7 @@ class TrainingSubmission:
     @cached_property
     def request(self) -> dict[str, Any]:
         """The CreateTrainingJob request. It is cached, so that its random job name stays the same."""
-        name = training_job_name(self.profile.name, self.job.name, secrets.token_hex(3))
+        name = training_job_name(self.profile.name, self.job.name, secrets.token_hex(SUFFIX_DIGITS // 2))
         return training_request(self.profile, self.job, name, self._deployed(), self._uploads)
 
     def _deployed(self) -> Deployed:
@@ -169,7 +178,7 @@ class TrainingSubmission:
         if price and not self.settings.prepaid:
             yield from cap_warning(self.cluster, price.usd * self.settings.nodes)
 
-    def submit(self, earlier: EarlierRun | None) -> TrainingJob:
+    def submit(self, earlier: EarlierRun | None, owner: str | None) -> TrainingJob:
         """Uploads the code and the launcher, waits until the cluster is ready, and creates the training job."""
         cluster, uploads = self.cluster, self._uploads
         if earlier:
@@ -184,14 +193,14 @@ class TrainingSubmission:
 
         def create(commands: Commands) -> TrainingJob:
             _move_old_jobs_to_history(commands)
-            commands.records.save(record := self._record(commands.now))
+            commands.records.save(record := self._record(commands.now, owner))
             commands.lease.require()
             self._create(record)
             return record
 
         return cluster.when_ready("run", create, check, kinds=["lustre"] if self._file_system() else [])
 
-    def _record(self, now: float) -> TrainingJob:
+    def _record(self, now: float, owner: str | None) -> TrainingJob:
         settings, price = self.settings, sagemaker_price(self.settings, self.profile.region)
         return TrainingJob(
             name=self.request["TrainingJobName"],
@@ -206,6 +215,7 @@ class TrainingSubmission:
             submitted_at=now,
             created_at=time.time(),
             max_wait=parse_duration(settings.max_wait) if settings.purchase == "spot" else None,
+            owner=owner,
         )
 
     def _create(self, record: TrainingJob) -> None:
@@ -246,5 +256,4 @@ def _move_old_jobs_to_history(commands: Commands) -> None:
         job = commands.records.get_if_readable(TrainingJob, name)
         if job and job.is_settled and commands.now > job.seen_at + DAY:
             past = PastTrainingJob(**{each.name: getattr(job, each.name) for each in dataclasses.fields(job)})
-            commands.clients.table.put(past)
-            commands.clients.table.delete(TrainingJob, name)
+            commands.records.save_together(with_entry(past, past.submitted_at), deleted=[job])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Annotated
 
 import typer
@@ -25,8 +26,9 @@ def cancel(
     region: Region = None,
     yes: Yes = False,
 ) -> None:
-    """Signal a job to write a checkpoint and end. The pool stays up until it is idle."""
+    """Signal a job to write a checkpoint and end, or take it out of the queue. The pool stays up until it is idle."""
     from gpuyard.operations.cancel import cancel_job
 
-    if ended := cancel_job(open_named_cluster(cluster, region), job, Terminal(yes), at_once=now):
+    handle = open_named_cluster(cluster, region)
+    if ended := cancel_job(handle, job, Terminal(yes), at_once=now, can_answer=sys.stdin.isatty()):
         say(ending_text(ended))

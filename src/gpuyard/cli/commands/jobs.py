@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Annotated, Literal
+
+import typer
 
 from gpuyard.cli.arguments import (
     AsJson,
@@ -11,17 +14,30 @@ from gpuyard.cli.arguments import (
     open_named_cluster,
 )
 from gpuyard.cli.output import print_json, show
-from gpuyard.cli.reports.jobs import jobs_text
+from gpuyard.cli.reports.jobs import JOBS_SHOWN, jobs_text, owners_text
 
 
-def jobs(cluster: Cluster, region: Region = None, as_json: AsJson = False) -> None:
-    """List the cluster's jobs and their newest checkpoints, and why the last one failed if it did."""
+def jobs(
+    cluster: Cluster,
+    by: Annotated[
+        Literal["owner"] | None, typer.Option(help="Total the cost of all jobs by owner, and that of idle time.")
+    ] = None,
+    region: Region = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the latest jobs with their owners, costs and checkpoints, and why the last one failed. --json lists all."""
     from gpuyard.jobs.checkpoints import with_checkpoints
-    from gpuyard.operations.jobs import all_jobs
+    from gpuyard.jobs.client import History
+    from gpuyard.operations.jobs import all_jobs, spend_by_owner
 
     handle = open_named_cluster(cluster, region)
-    found = with_checkpoints(handle, all_jobs(handle))
-    if as_json:
-        print_json({"jobs": [dataclasses.asdict(job) for job in found]})
+    if by and as_json:
+        print_json(dataclasses.asdict(spend_by_owner(handle)))
+    elif by:
+        show(owners_text(spend_by_owner(handle)))
+    elif as_json:
+        print_json({"jobs": [dataclasses.asdict(job) for job in with_checkpoints(handle, all_jobs(handle))]})
     else:
-        show(jobs_text(found, handle.clock.now()))
+        # One more than is shown tells whether there are older jobs.
+        latest = with_checkpoints(handle, all_jobs(handle, History(latest=JOBS_SHOWN + 1)))
+        show(jobs_text(latest, handle.clock.now()))

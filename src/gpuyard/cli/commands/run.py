@@ -45,6 +45,12 @@ def run(
         typer.Option(help="Where to run. By default a pool, or SageMaker if there is none."),
     ] = None,
     pool: OnPool = None,
+    nodes: Annotated[
+        str | None, typer.Option(metavar="N", help="Use only so many nodes, and start no more. By default all.")
+    ] = None,
+    queue: Annotated[
+        bool, typer.Option("--queue/--no-queue", help="If the pool is busy, wait in its queue. You may then leave.")
+    ] = False,
     env: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME[=VALUE]", help="A variable for the job. Without a value, it has yours."),
@@ -93,6 +99,8 @@ def run(
         stall_timeout=stall_timeout,
         setup=setup,
         fresh=fresh,
+        nodes=nodes,
+        queue=queue if _is_given(context, "queue") else None,
         job_file=job_file,
     )
     handle = open_named_cluster(cluster, region)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gpuyard.cli.output import job_line_text, table
+from gpuyard.cli.layout import Verbatim
+from gpuyard.cli.output import job_line_text, table, wrap
 from gpuyard.profile.findings import printable
 from gpuyard.util.clock import from_iso_time
 from gpuyard.util.durations import duration_text
@@ -14,9 +15,10 @@ from gpuyard.util.wording import count
 
 if TYPE_CHECKING:
     from gpuyard.jobs.network_check import NetworkCheck
+    from gpuyard.jobs.owners import CostByOwner
     from gpuyard.jobs.status import JobStatus
 
-_JOBS_SHOWN = 20
+JOBS_SHOWN = 20
 
 
 def failure_text(job: JobStatus) -> str:
@@ -69,7 +71,10 @@ def ending_text(job: JobStatus) -> str:
         *(f"WARNING: {warning}" for warning in job.warnings),
         f"The job {job.name} {verb}{why}.",
     ]
-    lines.append(f"It was {_bill_text(job)}." if job.bill else "")
+    if job.bill:
+        lines.append(f"It was {_bill_text(job)}.")
+    elif job.cost_usd:
+        lines.append(f"Its nodes cost {cost_text(job)}.")
     lines.append(_checkpoints_text(job) if job.attempts else "")
     return "\n".join(filter(None, lines))
 
@@ -87,24 +92,67 @@ def job_line(job: JobStatus) -> str:
     return f"{job.name}: {job.state}{attempt}{f' ({notes})' if notes else ''}"
 
 
+def cost_text(job: JobStatus) -> str:
+    """Formats what a job has cost so far, for a narrow column."""
+    return "unknown" if job.cost_usd is None else f"${job.cost_usd:,.2f}{'+' if job.cost_is_lower_bound else ''}"
+
+
+def _job_notes(job: JobStatus, now: float) -> str:
+    """Returns what does not fit a column, and what only some jobs have."""
+    checkpoint = checkpoint_text(job, now)
+    notes = [
+        "" if job.state in ("succeeded", "cancelled") else job.reason,
+        count(job.attempts, "attempt") if job.attempts > 1 else "",
+        f"checkpoint in S3: {checkpoint}" if checkpoint else "",
+        _bill_text(job),
+        *(f"WARNING: {warning}" for warning in job.warnings),
+    ]
+    return "; ".join(filter(None, notes))
+
+
+def _job_row(job: JobStatus, now: float) -> tuple[object, ...]:
+    began_at = from_iso_time(job.dequeued_at or job.submitted_at)
+    took = duration_text(max((from_iso_time(job.ended_at) if job.ended_at else now) - began_at, 0))
+    age = duration_text(max(now - from_iso_time(job.submitted_at), 0))
+    return (
+        job.id,
+        job.owner or "",
+        job.state,
+        Verbatim(f"{job.nodes} {job.pool or job.on}"),
+        Verbatim(age),
+        Verbatim("" if job.place else took),
+        "" if job.place else cost_text(job),
+        _job_notes(job, now),
+    )
+
+
 def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
-    """Formats the live and the most recent jobs as a table, followed by the latest job's failure."""
+    """Formats the most recent jobs and the queues as a table, followed by the latest job's failure."""
     if not jobs:
         return "There has been no job."
-    rows: list[tuple[object, ...]] = [
-        ("JOB", "ON", "STATE", "NODES", "ATTEMPTS", "SUBMITTED", "TOOK", "CHECKPOINT IN S3", "")
+    begun = [job for job in jobs if job.place is None]
+    recent = {job.id for job in begun[-JOBS_SHOWN:]}
+    rows = [_job_row(job, now) for job in jobs if job.is_live or job.id in recent]
+    header = ("JOB", "OWNER", "STATE", "NODES", "AGE", "TOOK", "COST", "")
+    more = "Older jobs are not shown; --json lists all." if len(rows) < len(jobs) else ""
+    failure = failure_text(begun[-1]) if begun else ""
+    return "\n\n".join(filter(None, [table(rows, header=header, right=(6,)), more, failure]))
+
+
+def owners_text(costs: CostByOwner) -> str:
+    """Formats the cost of each owner's jobs, of idle time, and of both together."""
+    parts = [
+        (each.owner or "(not recorded)", f"{each.jobs:,}", each.cost_usd, each.is_lower_bound) for each in costs.owners
     ]
-    for job in (job for job in jobs if job.is_live or job in jobs[-_JOBS_SHOWN:]):
-        submitted = from_iso_time(job.submitted_at)
-        took = duration_text((from_iso_time(job.ended_at) if job.ended_at else now) - submitted)
-        reason = "" if job.state in ("succeeded", "cancelled") else job.reason
-        notes = "; ".join(filter(None, [reason, _bill_text(job), *(f"WARNING: {warning}" for warning in job.warnings)]))
-        ago = f"{duration_text(now - submitted)} ago"
-        checkpoint = checkpoint_text(job, now)
-        rows.append((job.id, job.pool or job.on, job.state, job.nodes, job.attempts, ago, took, checkpoint, notes))
-    older = len(jobs) - len(rows) + 1
-    more = f"and {count(older, 'older job')}; --json lists all" if older else ""
-    return "\n\n".join(filter(None, [table(rows), more, failure_text(jobs[-1])]))
+    parts.append(("(idle time)", "", costs.idle.cost_usd, costs.idle.is_lower_bound))
+    jobs = sum(each.jobs for each in costs.owners)
+    parts.append(("Total", f"{jobs:,}", costs.total_usd, any(is_lower_bound for *_, is_lower_bound in parts)))
+    rows = [
+        (name, number, f"{'at least ' if is_lower_bound else ''}${usd:,.2f}", f"{usd / (costs.total_usd or 1):.0%}")
+        for name, number, usd, is_lower_bound in parts
+    ]
+    note = "These are the instances' costs since the cluster was deployed, without its storage and its network."
+    return f"{table(rows, header=('OWNER', 'JOBS', 'COST', 'SHARE'), right=(1, 2, 3))}\n\n{wrap(note)}"
 
 
 def network_check_text(check: NetworkCheck) -> str:
@@ -125,4 +173,6 @@ def network_check_text(check: NetworkCheck) -> str:
     if figure and any(group.result == "unknown" for group in check.groups):
         published += " That was with more nodes than this pool has."
     reference = published or f"There is no published figure for {check.instance_type} to compare with."
-    return "\n".join(filter(None, [table(rows), reference, *(f"failed: {problem}" for problem in check.problems)]))
+    return "\n".join(
+        filter(None, [table(rows), wrap(reference), *(wrap(f"failed: {problem}") for problem in check.problems)])
+    )

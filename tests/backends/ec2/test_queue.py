@@ -1,0 +1,336 @@
+"""The queue, `--nodes` and each job's cost, with the real commands and passes on a simulated cluster."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gpuyard.backends.ec2.meter import Meter, job_cost
+from gpuyard.backends.ec2.queue import MOST_QUEUED_JOBS, MOST_WAKES_WITHOUT_TURN, Queue, QueuedJob
+from gpuyard.state.job_records import Job, PastJob
+from gpuyard.state.records import PoolState, Spend
+from gpuyard.teardown.policy import Policy
+from gpuyard.util.errors import OperationError
+from tests.support.simulation import DAMAGED, World
+from tests.support.simulation.people import Person
+
+
+def cluster(nodes=4, node_usd=60.0, **limits):
+    limits = {"idle_after": 600, "start_timeout": 900, "checkpoint_grace": 60, "release_after": 1800, **limits}
+    world = World(Policy("demo", **limits))
+    return world, world.add_pool(nodes=nodes, node_usd=node_usd, start=False)
+
+
+def command(world, *wish):
+    person = Person(world, wish)
+    person.go_on()
+    while person.outcome is None:
+        world.minutes(1)
+        person.go_on()
+    return person
+
+
+def run(world, minutes, *, park=False, **options):
+    person = command(world, "run", "main", minutes, park, {"may_queue": True, **options})
+    assert person.outcome == "done"
+    return person.job
+
+
+def minutes(world, number):
+    for _ in range(number):
+        assert world.minutes(1).errors == []
+        world.queues.check()
+
+
+def outcomes(world):
+    jobs = [*world.past(PastJob), world.record(Job, "main")]
+    return [job.result and job.result.outcome for job in sorted(jobs, key=lambda job: job.spec.name)]
+
+
+def alerts(world, words):
+    return [text for _, text in world.published if words in text]
+
+
+def test_jobs_run_in_turn_and_each_end_is_told_once():
+    world, pool = cluster()
+    jobs = [run(world, 3) for _ in range(3)]
+    assert [type(job) for job in jobs] == [Job, QueuedJob, QueuedJob]
+    minutes(world, 30)
+    assert (world.queues.started, outcomes(world)) == ([job.id for job in jobs], ["succeeded"] * 3)
+    assert [len(alerts(world, f"The job {job.spec.name} has succeeded")) for job in jobs] == [1, 1, 1]
+    assert (pool.desired, len(world.parks)) == (0, 1)
+
+
+def test_a_busy_pool_refuses_and_names_the_flag_and_the_owner():
+    world, _ = cluster()
+    run(world, 3, owner="ana")
+    run(world, 3)
+    refusal = command(world, "run", "main", 3, False, {}).outcome
+    assert "busy with the job job-1 (run by ana), and its queue has 1 job. Add --queue" in refusal
+
+
+def test_nobody_gets_ahead_of_the_queue_between_two_jobs():
+    world, _ = cluster()
+    first, second = run(world, 30), run(world, 3)
+    command(world, "park", ["main"])
+    assert "Add --queue" in command(world, "run", "main", 3, False, {}).outcome
+    third = run(world, 3)
+    command(world, "up", {"main": 4})
+    minutes(world, 15)
+    assert world.queues.started == [first.id, second.id, third.id]
+
+
+def test_the_queue_has_a_limit():
+    world, _ = cluster()
+    for _ in range(1 + MOST_QUEUED_JOBS):
+        run(world, 3)
+    assert "which is its limit" in command(world, "run", "main", 3, False, {"may_queue": True}).outcome
+
+
+def hung_job(world, pool):
+    """Starts a job that does no work, so that its pool is parked as idle."""
+    job = run(world, 3)
+    pool.job_minutes = None
+    return job
+
+
+def test_a_queued_job_wakes_a_pool_that_was_parked_as_idle_with_only_its_own_nodes():
+    world, pool = cluster()
+    hung_job(world, pool)
+    run(world, 5, nodes=1)
+    minutes(world, 16)
+    assert (len(world.parks), outcomes(world), pool.desired) == (1, ["stopped", None], 1)
+    minutes(world, 20)
+    assert (outcomes(world), pool.desired) == (["stopped", "succeeded"], 0)
+
+
+def test_a_manual_park_of_a_pool_that_is_already_parked_as_idle_also_holds_the_queue():
+    world, pool = cluster()
+    hung_job(world, pool)
+    run(world, 5)
+    while pool.desired:
+        minutes(world, 1)
+    world.ask("park", ["main"])
+    minutes(world, 30)
+    assert (pool.desired, world.queues.turns) == (0, 0)
+
+
+@pytest.mark.parametrize("limits", [{"monthly_cap_usd": 30}, {"max_uptime": 600}, {}], ids=["cap", "uptime", "manual"])
+def test_after_a_limit_or_a_manual_park_the_queue_waits_for_up_and_holds_up_the_release(limits):
+    world, pool = cluster(**limits)
+    run(world, 600)
+    run(world, 3, owner="ben")
+    minutes(world, 5)
+    limits or command(world, "park", ["main"])
+    minutes(world, 20)
+    world.policy = replace(world.policy, monthly_cap_usd=None)
+    minutes(world, 1500)
+    assert (pool.desired, world.queues.turns, set(world.stacks)) == (0, 0, {"compute"})
+    assert len(alerts(world, "has 1 job of ben in its queue, and stays parked")) == 2
+    with pytest.raises(OperationError, match=r"job-2 \(run by ben\) has not ended"):
+        world.ask("release")
+    command(world, "up", {"main": 4})
+    minutes(world, 70)
+    assert (outcomes(world), world.stacks) == (["stopped", "succeeded"], {})
+
+
+def test_a_pool_that_was_parked_as_idle_is_not_woken_at_the_cap():
+    world, pool = cluster()
+    hung_job(world, pool)
+    run(world, 5)
+    while pool.desired:
+        minutes(world, 1)
+    world.policy = replace(world.policy, monthly_cap_usd=10)
+    minutes(world, 30)
+    assert (pool.desired, len(alerts(world, "stays parked: the monthly cap is reached"))) == (0, 1)
+
+
+def test_a_release_names_every_job_in_the_order_in_which_to_cancel_them():
+    world, _ = cluster()
+    run(world, 9, owner="ana")
+    run(world, 9, owner="ben")
+    lines = command(world, "release").outcome.splitlines()
+    assert lines[1:] == [
+        "  gpuyard cancel demo job-2 --region us-east-1  # ben",
+        "  gpuyard cancel demo job-1 --region us-east-1  # ana",
+    ]
+
+
+def test_a_cancelled_job_leaves_the_queue_and_the_others_move_up():
+    world, _ = cluster()
+    first, second, third = (run(world, 3) for _ in range(3))
+    command(world, "cancel", second.id)
+    assert world.record(Queue, "main").place_of(third.id) == 1
+    minutes(world, 12)
+    assert (world.queues.started, outcomes(world)) == ([first.id, third.id], ["succeeded", "cancelled", "succeeded"])
+
+
+def test_a_cancel_that_has_slept_does_not_end_a_job_in_the_history_while_it_runs():
+    for call in itertools.count(1):
+        world, _ = cluster()
+        run(world, 1)
+        second, chosen = run(world, 30), world.calls + call
+
+        def sleep(name, world=world, chosen=chosen):
+            if world.calls == chosen and isinstance(world.actor, Person) and Person.can_be_suspended_after(name):
+                world.actor.suspend(5)
+
+        world.after_call = sleep
+        command(world, "cancel", second.id)
+        if world.calls < chosen:
+            break
+        minutes(world, 2)
+    assert call > 5
+
+
+def test_park_after_a_job_yields_to_the_queue():
+    world, pool = cluster(idle_after=None)
+    run(world, 2, park=True)
+    run(world, 2, park=True)
+    minutes(world, 15)
+    assert (outcomes(world), len(world.parks), pool.desired) == (["succeeded"] * 2, 1, 0)
+
+
+def test_a_job_with_nodes_starts_only_those_and_the_next_gets_the_whole_pool_again():
+    world, pool = cluster()
+    run(world, 3, nodes=1)
+    whole = run(world, 3)
+    minutes(world, 2)
+    assert (pool.desired, whole.nodes) == (1, 4)
+    minutes(world, 9)
+    assert (pool.desired, outcomes(world)) == (4, ["succeeded"] * 2)
+    assert (run(world, 3, nodes=2).nodes, pool.desired) == (2, 4)
+
+
+def test_a_size_that_up_has_given_stays_the_pools_size():
+    world, pool = cluster()
+    run(world, 1, nodes=1)
+    minutes(world, 4)
+    command(world, "up", {"main": 2})
+    assert (run(world, 1, nodes=1).pool_nodes, run(world, 1).nodes, pool.desired) == (2, 2, 2)
+
+
+def test_more_nodes_than_the_pool_has_are_refused_and_so_is_a_pool_too_small_for_its_queue():
+    world, pool = cluster()
+    assert "has 4 nodes, and the job asks for 5" in command(world, "run", "main", 3, False, {"nodes": 5}).outcome
+    assert pool.desired == 0
+    run(world, 3, nodes=1)
+    run(world, 3)
+    assert "job-3 needs 4 nodes" in command(world, "up", {"main": 2}).outcome
+
+
+def test_a_queue_ends_with_its_pool():
+    world, pool = cluster()
+    run(world, 9)
+    run(world, 9)
+    world.delete_group(pool)
+    world.minutes(2)
+    assert [job.result.reason for job in world.past(PastJob)] == ["its pool was deleted"]
+    assert world.workload().is_idle
+
+
+def test_a_damaged_job_does_not_hold_up_those_behind_it():
+    world, _ = cluster()
+    first, second, third = (run(world, 2) for _ in range(3))
+    world.history[f"queued-job/{second.id}"] = DAMAGED
+    world.queues.waiting["main"].pop(0)
+    errors = [error for _ in range(12) for error in world.minutes(1).errors]
+    assert (world.queues.started, len(errors), second.id in errors[0]) == ([first.id, third.id], 1, True)
+    assert world.history[f"queued-job/{second.id}"] is DAMAGED
+
+
+def test_a_damaged_queue_holds_up_the_release_and_is_put_together_by_the_next_command():
+    world, _ = cluster()
+    jobs = [run(world, 2)]
+    for _ in range(2):
+        world.minutes(1)
+        jobs.append(run(world, 2))
+    world.stored["awaiting-pool/main"] = DAMAGED
+    assert "the queue of main" in world.minutes(90).errors[0]
+    assert set(world.stacks) == {"compute"}
+    jobs.append(run(world, 2))
+    minutes(world, 15)
+    assert world.queues.started == [job.id for job in jobs]
+
+
+def test_a_pool_is_not_woken_for_ever_for_a_job_that_cannot_be_started():
+    world, pool = cluster()
+    hung_job(world, pool)
+    run(world, 2)
+
+    def deny(name):
+        if name == "transact":
+            raise OperationError("access denied")
+
+    world.before_call = deny
+    world.minutes(300)
+    assert (len(world.parks), pool.desired) == (1 + MOST_WAKES_WITHOUT_TURN, 0)
+    assert len(alerts(world, "an error kept the next job from starting")) == 1
+
+
+def costs(world):
+    meter, last = world.record(Meter, "main"), world.cloud.job_snapshot(world.record(Job, "main"))
+    return [*(job.cost_usd for job in world.past(PastJob)), job_cost(meter, last, world.time)], meter
+
+
+def test_the_jobs_and_idle_time_add_up_to_what_the_nodes_have_cost():
+    world, _ = cluster()
+    run(world, 5)
+    run(world, 10, nodes=1)
+    run(world, 3, nodes=2)
+    minutes(world, 40)
+    jobs, meter = costs(world)
+    # A node costs a dollar a minute. The first job also pays for the boot, and gets a minute's work out of that.
+    assert jobs == pytest.approx([4 * 5, 1 * 10, 2 * 3])
+    assert meter.idle_usd == pytest.approx(3 * 10 + 2 * 3 + 4 * 11)
+    assert sum(jobs) + meter.idle_usd == pytest.approx(world.spent) == world.record(Spend).usd
+
+
+def test_a_job_that_follows_at_once_pays_nothing_of_the_last_ones_time_nor_of_idle_time():
+    world, _ = cluster()
+    run(world, 2)
+    minutes(world, 8)
+    world.tick(30)
+    run(world, 2)
+    minutes(world, 4)
+    jobs, meter = costs(world)
+    assert (jobs, meter.idle_usd) == (pytest.approx([8, 8]), pytest.approx(4 * 5.5 + 4 * 2))
+
+
+def test_an_unknown_price_gives_an_unknown_cost():
+    world, _ = cluster(node_usd=None)
+    run(world, 2)
+    minutes(world, 8)
+    jobs, meter = costs(world)
+    assert (jobs, meter.idle_is_lower_bound) == ([None], True)
+
+
+def test_after_an_outage_the_smaller_number_of_nodes_is_counted():
+    world, pool = cluster()
+    run(world, 2)
+    minutes(world, 4)
+    before = world.record(Meter, "main").idle_usd
+    pool.desired = 1
+    world.tick(3600)
+    world.run_pass()
+    assert world.record(Meter, "main").idle_usd - before == pytest.approx(60)
+
+
+@pytest.mark.parametrize("hook", ["before_call", "after_call"])
+def test_a_pass_that_dies_at_any_call_loses_no_job_and_no_alert(hook):
+    for call in itertools.count(1):
+        world, pool = cluster()
+        hung_job(world, pool)
+        jobs = [run(world, 1, nodes=1), run(world, 1)]
+        world.minutes(11)
+        chosen = world.calls + call
+        setattr(world, hook, lambda name, world=world, chosen=chosen: world.calls == chosen and world.crash())
+        world.minutes(7)
+        if world.calls < chosen:
+            break
+        world.troubled_at = world.time
+        minutes(world, 6)
+        assert (world.queues.started[1:], outcomes(world)[1:]) == ([job.id for job in jobs], ["succeeded"] * 2)
+        assert all(alerts(world, f"The job {job.spec.name} has succeeded") for job in jobs)
+        assert world.record(PoolState, "main").mode == "up"
+    assert call > 80

@@ -1,0 +1,90 @@
+"""The tables of `gpuyard jobs`."""
+
+from dataclasses import replace
+
+from gpuyard.cli.reports.jobs import JOBS_SHOWN, jobs_text, owners_text
+from gpuyard.jobs.client import IdleCost
+from gpuyard.jobs.owners import cost_by_owner
+from gpuyard.jobs.status import JobStatus, SafeCheckpoint, find_job
+from gpuyard.util.clock import iso_time
+
+NOW = 1799020800
+
+
+def job(name, hours_ago, **facts):
+    status = JobStatus(
+        id=f"{name}.0a1b2c",
+        name=name,
+        on="ec2",
+        pool="main",
+        state="succeeded",
+        reason="",
+        nodes=8,
+        attempts=1,
+        command=["train.py"],
+        checkpoints="s3://bucket/checkpoints/",
+        submitted_at=iso_time(NOW - 3600 * hours_ago),
+        ended_at=iso_time(NOW - 3600 * hours_ago + 5400),
+        owner="ana",
+        cost_usd=660.48,
+    )
+    return replace(status, **facts)
+
+
+DAY = [
+    job("old", 99, owner=None, cost_usd=None),
+    job("tokenize", 30, on="sagemaker", pool=None, cost_usd=12.5, cost_is_lower_bound=True),
+    job(
+        "llama-70b",
+        20,
+        state="running",
+        ended_at=None,
+        attempts=3,
+        cost_usd=8806.4,
+        checkpoint=SafeCheckpoint("step-12000", iso_time(NOW - 600), 1),
+    ),
+    job("eval", 2, state="waiting", reason="number 1 in the queue", ended_at=None, place=1, owner="ben", cost_usd=0),
+]
+
+
+def test_the_table_has_each_jobs_owner_cost_and_place():
+    assert jobs_text(DAY, NOW).splitlines() == [
+        "JOB               OWNER  STATE      NODES        AGE    TOOK         COST",
+        "old.0a1b2c               succeeded  8 main       4d 3h  1h 30m    unknown",
+        "tokenize.0a1b2c   ana    succeeded  8 sagemaker  1d 6h  1h 30m    $12.50+",
+        "llama-70b.0a1b2c  ana    running    8 main       20h    20h     $8,806.40",
+        "  3 attempts; checkpoint in S3: step-12000, 10m ago",
+        "eval.0a1b2c       ben    waiting    8 main       2h",
+        "  number 1 in the queue",
+    ]
+
+
+def test_long_names_fit_80_columns_and_stay_whole():
+    long = [replace(each, id=f"{'x' * 64}.0a1b2c", owner="firstname.lastname@research.example.com") for each in DAY]
+    text = jobs_text(long, NOW)
+    assert max(map(len, text.splitlines())) <= 80
+    assert text.count(long[0].id) == text.count(long[0].owner) == len(DAY)
+
+
+def test_a_long_queue_does_not_push_the_past_jobs_out_of_the_table():
+    past = [job(f"past-{number}", 100 - number) for number in range(JOBS_SHOWN + 1)]
+    queue = [replace(DAY[-1], id=f"queued-{place}", place=place) for place in range(1, 31)]
+    text = jobs_text([*past, *queue], NOW)
+    assert (text.count("past-"), text.count("queued-"), "past-0." in text) == (JOBS_SHOWN, 30, False)
+    assert text.endswith("--json lists all.")
+
+
+def test_without_a_name_a_command_means_the_running_job_and_not_its_queue():
+    assert (find_job(DAY, None).name, find_job([DAY[0], DAY[-1]], None).name) == ("llama-70b", "eval")
+
+
+def test_the_totals_have_idle_time_as_a_line_and_say_what_is_only_a_lower_bound():
+    costs = cost_by_owner([*DAY, job("sweep", 9, owner="ben")], [IdleCost(400), IdleCost(120.62)])
+    assert owners_text(costs).splitlines()[:6] == [
+        "OWNER           JOBS                 COST  SHARE",
+        "ana                2   at least $8,818.90    88%",
+        "ben                2              $660.48     7%",
+        "(not recorded)     1       at least $0.00     0%",
+        "(idle time)                       $520.62     5%",
+        "Total              5  at least $10,000.00   100%",
+    ]
