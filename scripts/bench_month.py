@@ -85,6 +85,9 @@ class ScriptedSensors:
     def last_keystrokes(self):
         return {"0": self.keystroke}
 
+    def connection_markers(self):
+        return {}
+
     def pending_saves(self):
         return []
 

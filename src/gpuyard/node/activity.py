@@ -18,6 +18,9 @@ SAMPLE_SECONDS = 5
 _MIB = 1024 * 1024
 ACCELERATOR_PERCENT = 3
 DISK_MIB_PER_SECOND = 1
+# What a person sends over SSH counts from this rate. What the node sends does not, since any poll can have a large
+# answer. docs/connecting.md has the measurements behind the number.
+SSH_KIB_PER_SECOND = 1
 # Rates are averaged, because system daemons have a burst every few minutes, and each would restart the idle clock.
 _AVERAGED_OVER = MINUTE
 
@@ -44,7 +47,7 @@ class Verdict:
     why: str
     # None if the node has never worked.
     idle_seconds: float | None
-    # How long there has been no work other than typing, or None while that is unknown.
+    # How long there has been no work other than a person's input, or None while that is unknown.
     quiet_seconds: float | None = None
 
 
@@ -61,7 +64,9 @@ class ActivityTracker:
     # Until this time, a gap in the readings is assumed to have hidden work. The agent keeps it across its restarts.
     gaps_count_until: float | None = None
     _worked_at: float | None = None
-    _typed_at: float | None = None
+    # A person's input keeps a pool up like work. Unlike work, it leaves nothing for a stop to wait for.
+    _input_at: float | None = None
+    _input_why: str = ""
     _why: str = ""
     _settled_at: float = 0
     _sampled_at: float | None = None
@@ -69,6 +74,9 @@ class ActivityTracker:
     _problem_since: float = 0
     _counters: dict[str, deque[tuple[float, float]]] = field(default_factory=dict)
     _keystrokes: dict[str, float] | None = None
+    _markers: dict[str, float] | None = None
+    _ssh_bytes: dict[str, int] = field(default_factory=dict)
+    _ssh_total: int = 0
     _accelerator_failures: int = 0
     _accelerator_failed_at: float = 0
     _accelerator_problem: str = ""
@@ -83,14 +91,18 @@ class ActivityTracker:
             self._worked_at, self._why = now, why
 
     def sample(self, now: float, *, booting: bool = False) -> None:
-        """Reads every sensor once. While the node boots, the load is gpuyard's own, so only typing counts."""
+        """Reads every sensor once. While the node boots, the load is gpuyard's own, so only input counts."""
         if booting or self.gaps_count_until is None:
             self.gaps_count_until = now + _GAPS_COUNT_FOR
         if booting:
             self._settled_at = now + _SETTLING
-        probes: dict[str, Callable[[float], str | None]] = {"the terminals": self._typing}
+        probes: dict[str, Callable[[float], str | None]] = {
+            "the terminals": self._typing,
+            "the connections": self._connections,
+        }
         if now < self._settled_at:
-            self._counters.clear()
+            for load in ("disk", "network", "CPU"):
+                self._counters.pop(load, None)
         else:
             probes |= {
                 "the disks": lambda now: self._rate(
@@ -122,9 +134,9 @@ class ActivityTracker:
 
     def verdict(self, now: float) -> Verdict:
         """Returns the node's activity according to the samples so far. It reads no sensor, so it never blocks."""
-        last = max((at for at in (self._worked_at, self._typed_at) if at is not None), default=None)
+        last = max((at for at in (self._worked_at, self._input_at) if at is not None), default=None)
         idle_seconds = None if last is None else now - last
-        why = "typing in a shell" if last is not None and last != self._worked_at else self._why
+        why = self._input_why if last is not None and last != self._worked_at else self._why
         stuck = self._sampled_at is None or now - self._sampled_at > _HARMLESS_GAP
         problem = self._problem or ("its sensors do not respond" if stuck else None)
         quiet_seconds = None if problem else now - max(self._worked_at or self.quiet_from, self.quiet_from)
@@ -137,7 +149,22 @@ class ActivityTracker:
     def _typing(self, now: float) -> None:
         before, self._keystrokes = self._keystrokes, self.sensors.last_keystrokes()
         if before is not None and any(before.get(name) != at for name, at in self._keystrokes.items()):
-            self._typed_at = now
+            self._input_at, self._input_why = now, "typing in a shell"
+
+    def _connections(self, now: float) -> None:
+        before, self._markers = self._markers, self.sensors.connection_markers()
+        touched = {name for name, at in self._markers.items() if before is not None and before.get(name) != at}
+        if touched:
+            why = "a new SSH connection" if touched == {"opened"} else "use of a forwarded port"
+            self._input_at, self._input_why = now, why
+        # Without a marker nobody has ever connected, and an image without `ss` is not unreadable.
+        received = self.sensors.ssh_bytes_received() if self._markers else {}
+        # A forward has a marker of its own, because it can tell polling from use better than a count of bytes can.
+        for port in received.keys() & self._ssh_bytes.keys() - self._markers.keys():
+            self._ssh_total += max(received[port] - self._ssh_bytes[port], 0)
+        self._ssh_bytes = received
+        if rate := self._rate("SSH input", self._ssh_total / 1024, now, SSH_KIB_PER_SECOND, "KiB/s"):
+            self._input_at, self._input_why = now, rate
 
     def _saving(self, now: float) -> str | None:
         pending = self.sensors.pending_saves()

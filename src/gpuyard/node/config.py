@@ -12,6 +12,11 @@ LOCAL_DISKS = "/opt/dlami/nvme"
 JOB_UID = 2000
 JOB_USER = "gpuyard"
 
+SSH_PORT = 22
+# A file in this folder is touched when a person uses a connection: `opened` before each SSH connection, and by
+# `gpuyard forward` the file that is named after its connection's client port.
+CONNECTIONS_FOLDER = "/run/gpuyard/connections"
+
 
 @dataclass(frozen=True)
 class S3Object:

@@ -1,4 +1,4 @@
-"""Reads what the node is doing from the kernel's counters, its terminals and the markers of pending saves."""
+"""Reads what the node is doing from the kernel's counters, its terminals, its connections and marker files."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpuyard.node.config import CONNECTIONS_FOLDER, SSH_PORT
 from gpuyard.node.system import NodeError, System
 from gpuyard.util.durations import MINUTE
 
@@ -21,6 +22,8 @@ _SAVING_MARKER_LIFETIME = 15 * MINUTE
 _DISK_NAME = re.compile(r"nvme\d+n\d+|xvd[a-z]+|sd[a-z]+")
 _LOCAL_INTERFACES = ("lo", "docker", "veth", "br-")
 _SECTOR_BYTES = 512
+# In the output of `ss`: a connection's client port, and the bytes that it has brought.
+_CONNECTION = re.compile(r"^\d+\s+\d+\s+\S+\s+\S+:(\d+)\s.*\bbytes_received:(\d+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,23 @@ class Sensors:
                 if terminal.name.isdigit():
                     times[terminal.name] = terminal.stat().st_atime
         return times
+
+    def connection_markers(self) -> dict[str, float]:
+        """Returns when each file in `CONNECTIONS_FOLDER` was last touched."""
+        times = {}
+        for marker in self.system.path(CONNECTIONS_FOLDER).glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                times[marker.name] = marker.lstat().st_mtime
+        return times
+
+    def ssh_bytes_received(self) -> dict[str, int]:
+        """Returns the bytes that each open SSH connection has brought to the node, by its client's port.
+
+        Only connections through Session Manager are included, which come from loopback, and not those between nodes.
+        """
+        through_session_manager = f"( sport = :{SSH_PORT} and ( dst 127.0.0.1 or dst [::1] ) )"
+        listing = self.system.run("ss", "-HOtin", "state", "established", through_session_manager, timeout=10)
+        return {port: int(received) for port, received in _CONNECTION.findall(listing)}
 
     def pending_saves(self) -> list[str]:
         """Returns the names of the markers in `SAVING_FOLDER` that were touched recently."""

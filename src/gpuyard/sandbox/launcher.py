@@ -56,8 +56,12 @@ class Sandbox:
             raise OperationError("The sandbox did not start. See its error above.")
         self.endpoint = f"http://127.0.0.1:{int(port)}"
         self.environment = sandbox_environment(int(port), self.settings.region, self.clock) | {
-            # This finds `gpuyard`, and a `cdk` installed beside it, without activating a virtual environment.
-            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
+            # The first folder has the sandbox's Session Manager plugin. The last finds `gpuyard`, and a `cdk` installed
+            # beside it, without activating a virtual environment.
+            "PATH": os.pathsep.join(
+                [str(self.folder / "bin"), os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
+            ),
+            "GPUYARD_SSH_DIR": str(self.folder / "ssh"),
             "CDK_HOME": str(self.folder / "cdk"),
             "GPUYARD_SANDBOX": str(self.folder),
         }

@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuyard.node.metadata import ENDPOINT_VARIABLE
@@ -18,6 +18,7 @@ from gpuyard.sandbox.kill import kill_marked
 STAND_INS = (
     *("nvidia-smi", "fi_info", "ip", "lnetctl", "lctl", "modprobe", "mount", "mountpoint", "umount"),
     *("chown", "getent", "groupadd", "useradd", "systemctl", "systemd-run", "sync", "dmesg", "docker", "loginctl"),
+    *("runuser", "sudo", "ss"),
 )
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # All nodes run on one computer, so they use its loopback interface and share its few cores.
@@ -36,6 +37,8 @@ class Machine:
     """One emulated node, whose file system is the folder `root`."""
 
     root: Path
+    # The environment of the node's processes, once it has been started.
+    environment: dict[str, str] = field(default_factory=dict)
     _process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -79,7 +82,8 @@ class Machine:
         """Boots the node by running its user data in the background."""
         script = self.controls / "user-data"
         script.write_bytes(user_data)
-        node_variables = {
+        self.environment = {
+            **environment,
             ROOT_VARIABLE: str(self.root),
             ENDPOINT_VARIABLE: metadata_endpoint,
             **SHARED_COMPUTER,
@@ -92,7 +96,7 @@ class Machine:
                 stdout=console,
                 stderr=console,
                 cwd=self.root,
-                env={**environment, **node_variables},
+                env=self.environment,
                 start_new_session=True,
             )
         return self._process

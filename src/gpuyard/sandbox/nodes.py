@@ -14,6 +14,7 @@ from werkzeug import Request, Response
 
 from gpuyard.hardware.catalog import catalog
 from gpuyard.sandbox.context import Json, SandboxContext, print_notice
+from gpuyard.sandbox.logins import Logins
 from gpuyard.sandbox.machine import Machine
 from gpuyard.util.clock import iso_time
 
@@ -27,6 +28,7 @@ class Nodes:
     def __init__(self, context: SandboxContext) -> None:
         self._context = context
         self._machines: dict[str, Machine] = {}
+        self._logins: dict[str, Logins] = {}
         self._lock = threading.Lock()
         self._limit_reported = False
         self.regions: set[str] = set()
@@ -84,7 +86,17 @@ class Nodes:
         environment = self._context.guest_environment(region, profile["InstanceProfile"]["Roles"][0]["RoleName"])
         machine.start(user_data, environment, f"{self._context.endpoint}/_sandbox/metadata/{instance_id}")
 
+    def logins(self, instance_id: str) -> Logins | None:
+        """Returns the ways into an instance, or None if it is not running on a machine."""
+        with self._lock:
+            machine = self._machines.get(instance_id)
+            if machine and machine.environment and instance_id not in self._logins:
+                self._logins[instance_id] = Logins(machine)
+            return self._logins.get(instance_id)
+
     def _terminate(self, instance_id: str) -> None:
+        if logins := self._logins.pop(instance_id, None):
+            logins.close()
         machine = self._machines.pop(instance_id)
         machine.switch_off()
         shutil.rmtree(machine.root, ignore_errors=True)

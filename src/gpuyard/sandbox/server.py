@@ -38,6 +38,7 @@ from gpuyard.sandbox.services.logs import PREFIX, Logs
 from gpuyard.sandbox.services.quotas import ServiceQuotas
 from gpuyard.sandbox.services.sagemaker import SageMaker
 from gpuyard.sandbox.services.sns import Sns
+from gpuyard.sandbox.services.ssm import Ssm, install_plugin
 from gpuyard.sandbox.services.sts import Sts
 from gpuyard.sandbox.settings import Settings
 from gpuyard.util import codec
@@ -49,7 +50,7 @@ _SERVICES_BY_SIGNING_NAME = {"servicequotas": "service-quotas"}
 # Every deploy first calls one of these services, so such a call is the moment to seed a region.
 _NEED_SEEDED_REGION = ("ssm", "cloudformation", "sts")
 # For these services, moto handles every operation that gpuyard's own emulation does not.
-_SHARED_WITH_MOTO = ("ec2", "autoscaling", "sns", "logs")
+_SHARED_WITH_MOTO = ("ec2", "autoscaling", "sns", "logs", "ssm")
 
 
 class Account:
@@ -69,6 +70,7 @@ class Account:
             "fsx": Fsx(context),
             "sns": Sns(context),
             "logs": Logs(context),
+            "ssm": Ssm(self.services.nodes),
             "cloudtrail": CloudTrail(),
             "ce": CostExplorer(),
             "service-quotas": quotas,
@@ -137,6 +139,7 @@ def main(folder: Path, settings: Settings) -> None:
     os.environ |= {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "MOTO_ALLOW_NONEXISTENT_REGION": "true"}
     for faults in ("hold", "fail"):
         (folder / faults).mkdir()
+    install_plugin(folder / "bin")
     server = make_server("127.0.0.1", 0, Response(status=503), threaded=True)
     account = Account(SandboxContext(settings, folder, server.server_port, Clock.from_environment()))
     server.app = account

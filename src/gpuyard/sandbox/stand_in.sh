@@ -17,7 +17,7 @@ command=$1
 shift
 root=${GPUYARD_ROOT:?}
 controls=$root/sandbox
-[[ $* == *utilization* || $* == *ecc.errors* || $command == dmesg ]] || echo "$command $*" >>"$controls/calls"
+[[ $* == *utilization* || $* == *ecc.errors* || $command == dmesg || $command == ss ]] || echo "$command $*" >>"$controls/calls"
 while [[ -e $controls/hang/$command ]]; do sleep 0.2; done
 if [[ -e $controls/fail/$command ]]; then
     cat "$controls/fail/$command" >&2
@@ -88,7 +88,20 @@ umount)
     : >"$root/proc/self/mountinfo"
     ;;
 getent)
-    [[ -e $controls/has-$1 ]]
+    [[ $2 == root || -e $controls/has-$1 ]]
+    ;;
+runuser)
+    # runuser -u USER -- COMMAND. Every user of the node is you, with another home folder.
+    HOME=$root/home/$2 exec "${@:4}"
+    ;;
+sudo)
+    [[ $1 != -iu ]] || exec "$controls/login-$2"
+    while [[ $1 == -* ]]; do shift; done
+    exec env "$@"
+    ;;
+ss)
+    # The node's port 22 is some other port of this computer.
+    [[ ! -e $controls/ssh-port ]] || PATH=/usr/sbin:/usr/bin:/sbin:/bin exec ss "${@/:22 /:$(<"$controls/ssh-port") }"
     ;;
 groupadd)
     touch "$controls/has-group"

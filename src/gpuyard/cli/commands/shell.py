@@ -7,26 +7,32 @@ from typing import Annotated
 
 import typer
 
-from gpuyard.cli.arguments import (
-    Cluster,
-    Region,
-    open_named_cluster,
-)
+from gpuyard.cli.arguments import Cluster, Region, open_named_cluster
+from gpuyard.cli.connecting import Node, NodesPool, become
 from gpuyard.cli.output import say
 
 
 def shell(
     cluster: Cluster,
-    node: Annotated[str, typer.Option(help="A node's rank in the pool's job, or its instance id.")] = "0",
-    pool: Annotated[str | None, typer.Option("--pool", help="The node's pool. Required if several are up.")] = None,
-    admin: Annotated[bool, typer.Option("--admin", help="Log in as ssm-user, who may use sudo.")] = False,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND]", help="Run this instead, and exit with its status.")
+    ] = None,
+    node: Node = "0",
+    pool: NodesPool = None,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="Log in as ssm-user, who may use sudo. Run a COMMAND as root.")
+    ] = False,
     region: Region = None,
 ) -> None:
-    """Open a shell on a node, as the job's user, through Session Manager."""
-    from gpuyard.operations.shell import choose_node, session_command
+    """Open a shell on a node, or run a command there, as the job's user."""
+    from gpuyard.operations.shell import choose_node, command_program, remote_script, shell_program
 
+    script = remote_script(command) if command else None
     handle = open_named_cluster(cluster, region)
-    instance = choose_node(handle, handle.pools(pool), node)
-    command = session_command(instance, handle.id.region, as_admin=admin)
+    aws, instance = handle.clients.aws, choose_node(handle, handle.pools(pool), node)
+    if script:
+        # A terminal on the node carries Ctrl-C, but it also rewrites line ends and joins the two output streams.
+        terminal = all(os.isatty(stream) for stream in (0, 1, 2))
+        become(command_program(aws, instance, script, as_admin=admin, terminal=terminal))
     say(f"Connecting to {instance}.")
-    os.execvp(command[0], command)
+    become(shell_program(aws, instance, as_admin=admin))

@@ -1,0 +1,36 @@
+"""The `forward` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from gpuyard.cli.arguments import Cluster, Region, open_named_cluster
+from gpuyard.cli.connecting import Node, NodesPool
+from gpuyard.cli.output import say
+
+
+def forward(
+    cluster: Cluster,
+    port: Annotated[
+        int,
+        typer.Argument(
+            metavar="PORT", min=1, max=65535, help="The node's port: 8888 for Jupyter, 6006 for TensorBoard."
+        ),
+    ],
+    local_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The port on this computer. By default PORT; 0 is any free one."),
+    ] = None,
+    node: Node = "0",
+    pool: NodesPool = None,
+    region: Region = None,
+) -> None:
+    """Reach a node's port from this computer, until Ctrl-C."""
+    from gpuyard.operations.forward import forward_port, listen_on
+    from gpuyard.operations.shell import choose_node
+
+    with listen_on(port if local_port is None else local_port) as listener:
+        handle = open_named_cluster(cluster, region)
+        forward_port(handle.clients.aws, choose_node(handle, handle.pools(pool), node), port, listener, say)

@@ -1,0 +1,91 @@
+"""`gpuyard ssh-config`: writes the configuration, and finds the node behind one of its host names."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from gpuyard.aws import ssm
+from gpuyard.aws.clients import Aws
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.node.config import JOB_USER
+from gpuyard.operations.shell import choose_node
+from gpuyard.operations.ssh import FOLDER_VARIABLE, KeyFolder, open_tunnel, quotable, require_programs, without_tokens
+from gpuyard.util.errors import InputError
+
+# These choose the account, and hold no secret. An editor starts ssh without the variables of the user's shell.
+_ACCOUNT_VARIABLES = ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ENDPOINT_URL")
+_ACCOUNT_FILES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+
+
+def _host_names(cluster: ClusterHandle) -> list[str]:
+    """Returns `CLUSTER` and each `CLUSTER.POOL.RANK`. They are spelled out, because VS Code lists no patterns."""
+    name = cluster.id.name
+    return [name, *(f"{name}.{pool.name}.{rank}" for pool in cluster.profile.compute for rank in range(pool.nodes))]
+
+
+def _proxy_command(cluster: ClusterHandle, folder: KeyFolder) -> str:
+    variables = {name: os.environ[name] for name in _ACCOUNT_VARIABLES if os.environ.get(name)}
+    variables |= {
+        name: str(Path(os.environ[name]).expanduser().absolute()) for name in _ACCOUNT_FILES if name in os.environ
+    }
+    variables[FOLDER_VARIABLE] = str(folder.path)
+    program_folders = dict.fromkeys(str(Path(path).absolute().parent) for path in require_programs())
+    # ssh runs this in the folder where the user works, and -P keeps that folder's modules from being imported.
+    command = [sys.executable, "-P", "-m", "gpuyard", "ssh-config", cluster.id.name, "--region", cluster.id.region]
+
+    def quoted(*words: str) -> str:
+        return without_tokens(shlex.join(map(quotable, words)))
+
+    settings = quoted(*(f"{name}={value}" for name, value in variables.items()))
+    return f'env PATH="$PATH":{quoted(os.pathsep.join(program_folders))} {settings} {quoted(*command)} --proxy %h'
+
+
+def configuration(cluster: ClusterHandle) -> str:
+    """Returns a section for `~/.ssh/config`. It names no instance, so it stays right when nodes are replaced."""
+    if not cluster.profile.compute:
+        raise InputError(f"{cluster.id.name} has no pools, and gpuyard cannot connect to a SageMaker job.")
+    folder = KeyFolder.from_environment()
+    options = {
+        "User": JOB_USER,
+        "ProxyCommand": _proxy_command(cluster, folder),
+        **folder.ssh_options(cluster.id.region),
+    }
+    return "\n".join(
+        [
+            f"# From `gpuyard ssh-config {cluster.id.name} --region {cluster.id.region}`.",
+            f"Host {' '.join(_host_names(cluster))}",
+            *(f"    {name} {value}" for name, value in options.items()),
+        ]
+    )
+
+
+def credentials_warning(aws: Aws) -> str | None:
+    """Returns a warning if the credentials in use are ones that the configuration cannot lead to."""
+    credentials = aws.session.get_credentials()
+    if credentials is None or credentials.method != "env":
+        return None
+    return (
+        "Your AWS credentials are in this shell's variables, and are not written into the configuration. "
+        "Start ssh or your editor from this shell, or run this again with an AWS profile."
+    )
+
+
+def tunnel_to_host(cluster: ClusterHandle, host: str) -> ssm.Program:
+    """Returns the program that carries an SSH connection to whichever node has this host name now."""
+    name = cluster.id.name
+    found = re.fullmatch(rf"{name}(?:\.([a-z0-9-]+)\.([0-9]{{1,9}}))?", host)
+    if found is None or (found[1] and found[1] not in cluster.pools(None)):
+        raise InputError(f"{name} has no host {host}. Replace its configuration with that of `gpuyard ssh-config`.")
+    require_programs()
+    try:
+        instance = choose_node(cluster, cluster.pools(found[1]), found[2] or "0")
+    except InputError:
+        # The errors of `choose_node` name options, which ssh does not have.
+        raise InputError(
+            f"{host} is not one running node. `gpuyard status` lists them, and their names are {name}.POOL.RANK."
+        ) from None
+    return open_tunnel(cluster.clients.aws, instance, user=JOB_USER, host=host)
