@@ -39,6 +39,8 @@ WITH_ACCOUNT = {
     "hold": {"cluster": "demo", "length": "0m"},
     "run": {"cluster": "demo", "command": "train.py"},
     "sweep": {},
+    "forward": {"cluster": "demo", "port": "8888", "local_port": "0"},
+    "ssh-config": {"cluster": "demo"},
 }
 COMMANDS = typer.main.get_command(app.build_app()).commands
 

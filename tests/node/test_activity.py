@@ -59,6 +59,8 @@ SIGNS = [
     (lambda w: w.write("run/gpuyard/saving/step-9", ""), "saving step-9"),
     (lambda w: os.utime(w.root / "dev/pts/0", (time.time() + 9, 0)), "typing in a shell"),
     (lambda w: w.write("dev/pts/1", ""), "typing in a shell"),
+    (lambda w: w.write("run/gpuyard/connections/opened", ""), "a new SSH connection"),
+    (lambda w: w.write("run/gpuyard/connections/40000", ""), "use of a forwarded port"),
 ]
 
 
@@ -91,6 +93,38 @@ def test_what_merely_exists_is_not(watched, sign):
     sign(watched)
     verdict = watched.after(30)
     assert (verdict.activity, verdict.idle_seconds) == ("idle", None)
+
+
+def with_connection(watched, received):
+    """Makes `ss` list one connection, from port 40000, in the form that iproute2 6.1 prints."""
+    line = f"0 0 127.0.0.1:22 127.0.0.1:40000 cubic rto:204 bytes_sent:{2**30} bytes_received:{received} segs_out:9"
+    watched.write("sandbox/bin/ss", f"#!/bin/sh\necho {line}")
+
+
+@pytest.mark.parametrize(
+    ("marker", "kib_per_minute", "activity"),
+    [
+        pytest.param("opened", 0, "idle", id="an open connection"),
+        pytest.param("opened", 40, "idle", id="keep-alives and polling"),
+        pytest.param("opened", 120, "active", id="editing"),
+        pytest.param("40000", 1000, "idle", id="a forward, which reports its own use"),
+    ],
+)
+def test_a_connection_counts_by_what_it_brings(watched, marker, kib_per_minute, activity):
+    watched.write(f"run/gpuyard/connections/{marker}", "")
+    for half_minutes in range(8):
+        with_connection(watched, 5_000_000 + half_minutes * kib_per_minute * 512)
+        verdict = watched.after(30)
+    assert verdict.activity == activity
+    assert verdict.quiet_seconds == watched.now, "a person's input would make a park wait"
+    assert activity == "idle" or verdict.why == "SSH input at 2.0 KiB/s"
+
+
+def test_ss_is_needed_only_once_someone_has_connected(watched):
+    watched.write("sandbox/fail/ss", "not found")
+    assert watched.after(120).activity == "idle"
+    watched.write("run/gpuyard/connections/opened", "")
+    assert watched.after(120).activity == "unknown"
 
 
 def test_gpuyards_own_cpu_time_does_not_count(watched, monkeypatch):

@@ -96,7 +96,10 @@ runuser)
     ;;
 sudo)
     [[ $1 != -iu ]] || exec "$controls/login-$2"
-    while [[ $1 == -* ]]; do shift; done
+    while [[ $1 == -* ]]; do
+        [[ $1 != -u ]] || shift
+        shift
+    done
     exec env "$@"
     ;;
 ss)

@@ -1,6 +1,5 @@
 """Tests `run` and the other job commands against a deployed cluster whose nodes never boot."""
 
-import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,6 @@ from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
 from tests.support.accounts import without_schedule
 from tests.support.audit import audited_sandbox
-from tests.support.commands import run
 from tests.support.jobs import SMALL_TYPE, Yard, script
 from tests.support.profiles import make_profile, pool
 
@@ -173,18 +171,12 @@ def test_runs_that_race_a_park_never_give_two_jobs_or_lose_one(yard, folder, see
             record_cancel(commands, each, at_once=True)
 
 
-def test_shell_starts_a_session_on_the_chosen_node_as_the_jobs_user(yard, tmp_path):
+def test_shell_asks_for_a_session_on_the_chosen_node(yard):
     assert "`gpuyard up`" in yard.gpuyard("shell", "demo", expect=1).stderr
     start_pools(handle_of(yard), {"b": 2})
     nodes = sorted(each.id for group in yard.clients.groups.find_all() for each in group.instances)
     assert "give 0 to 1" in yard.gpuyard("shell", "demo", "--node", "2", expect=2).stderr
-    for name in ("aws", "session-manager-plugin"):
-        (tmp_path / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-        (tmp_path / name).chmod(0o755)
-    environment = yard.sandbox.environment | {"PATH": f"{tmp_path}:{yard.sandbox.environment['PATH']}"}
-    words = run("gpuyard", "shell", "demo", "--node", 1, env=environment).stdout.splitlines()
-    assert words[:6] == ["ssm", "start-session", "--region", "us-east-1", "--target", nodes[1]]
-    assert json.loads(words[-1]) == {"command": ["sudo -iu gpuyard"]}
+    assert f"{nodes[1]} is not connected" in yard.gpuyard("shell", "demo", "--node", 1, expect=1).stderr
 
 
 def test_requirements_in_a_vpc_of_ones_own_need_a_way_to_an_index(aws, folder):
