@@ -1,5 +1,7 @@
 """The real sensors and tracker, on a stand-in machine's files."""
 
+import collections
+import itertools
 import os
 import pty
 import time
@@ -10,6 +12,7 @@ import pytest
 from gpuyard.node.accelerators.nvidia import NvidiaGpus
 from gpuyard.node.activity import ActivityTracker
 from gpuyard.node.sensors import Sensors
+from gpuyard.node.ssh_input import SshInput
 from gpuyard.node.system import System
 from gpuyard.sandbox.machine import Machine
 from tests.support.commands import eventually
@@ -101,23 +104,35 @@ def with_connection(watched, received):
     watched.write("sandbox/bin/ss", f"#!/bin/sh\necho {line}")
 
 
-@pytest.mark.parametrize(
-    ("marker", "kib_per_minute", "activity"),
-    [
-        pytest.param("opened", 0, "idle", id="an open connection"),
-        pytest.param("opened", 40, "idle", id="keep-alives and polling"),
-        pytest.param("opened", 120, "active", id="editing"),
-        pytest.param("40000", 1000, "idle", id="a forward, which reports its own use"),
-    ],
-)
-def test_a_connection_counts_by_what_it_brings(watched, marker, kib_per_minute, activity):
+# The KiB that real programs sent in successive minutes. docs/connecting.md says how they were measured.
+IDLE_VS_CODE, EDITING = [7.7, 7.0, 6.3, 6.4, 6.4, 6.3, 6.2], [25.0, 16.4, 44.3]
+IDLE_JUPYTER = [55.3, 60.5, 55.2, 55.3, 49.0, 55.2, 55.3]
+
+
+@pytest.mark.parametrize(("marker", "why"), [("opened", "work over SSH"), ("40000", "use of a forwarded port")])
+def test_editing_counts_as_input_unless_the_connection_is_a_forward_that_reports_for_itself(watched, marker, why):
     watched.write(f"run/gpuyard/connections/{marker}", "")
-    for half_minutes in range(8):
-        with_connection(watched, 5_000_000 + half_minutes * kib_per_minute * 512)
-        verdict = watched.after(30)
-    assert verdict.activity == activity
+    for kib in itertools.accumulate([5000, *IDLE_VS_CODE, *EDITING]):
+        with_connection(watched, int(kib * 1024))
+        verdict = watched.after(60)
+    assert (verdict.activity, verdict.why) == ("active" if marker == "opened" else "idle", why)
     assert verdict.quiet_seconds == watched.now, "a person's input would make a park wait"
-    assert activity == "idle" or verdict.why == "SSH input at 2.0 KiB/s"
+
+
+def minutes_of_work(kib_in_each_minute):
+    connection, totals = SshInput(0, 0), itertools.accumulate(kib_in_each_minute)
+    return [minute for minute, kib in enumerate(totals, 1) if connection.shows_work(minute * 60, int(kib * 1024))]
+
+
+@pytest.mark.parametrize("usual", [[0], [0.1], IDLE_VS_CODE, IDLE_JUPYTER, [1000]])
+@pytest.mark.parametrize("period", [10, 30, 45, 61, 70, 80, 89, 100, 120, 300, 3600])
+def test_polling_of_any_size_and_period_is_not_work(usual, period):
+    polls = collections.Counter(second // 60 for second in range(0, 600 * 60, period))
+    assert minutes_of_work(usual[minute % len(usual)] + 50 * polls[minute] for minute in range(600)) == []
+
+
+def test_a_tab_that_is_opened_later_and_forgotten_counts_for_half_an_hour_at_most():
+    assert minutes_of_work([6.3] * 100 + IDLE_JUPYTER * 50) == list(range(103, 131))
 
 
 def test_ss_is_needed_only_once_someone_has_connected(watched):

@@ -1,6 +1,7 @@
 """`shell`, `forward` and `ssh-config` against the sandbox's nodes, with the real ssh, sshd and rsync."""
 
 import contextlib
+import http.client
 import http.server
 import os
 import pty
@@ -65,7 +66,7 @@ class Connected(Yard):
 
 @pytest.fixture(scope="module")
 def yard():
-    with audited_sandbox() as sandbox:
+    with audited_sandbox(pace=4) as sandbox:
         pool = {"instance_type": SMALL_TYPE, "nodes": 2}
         yard = Connected(sandbox, edit=without_schedule, compute=pool)
         yard.gpuyard("up", "demo", "--yes")
@@ -239,7 +240,6 @@ def test_the_node_counts_what_an_ssh_connection_brings_and_not_what_it_takes(yar
         link.stdout.read(1_000_000)
         (before,) = sensors_of(node).ssh_bytes_received().values()
         assert before < 20_000
-        eventually(lambda: yard.report(node).why == "a new SSH connection")
         for _ in range(60):
             link.stdin.write(bytes(20_000))
             link.stdin.flush()
@@ -307,3 +307,32 @@ def test_a_lost_node_ends_a_forward_and_its_host_name_leads_to_its_successor(yar
     done = yard.ssh(config, "demo.main.0", "pwd")
     assert (done.stdout, done.stderr) == (f"{yard.nodes[0]}/home/gpuyard\n", "")
     assert done.stdout not in homes
+
+
+@pytest.mark.full
+def test_work_over_ssh_keeps_a_pool_and_open_connections_that_only_poll_do_not(tmp_path, web_server):
+    with audited_sandbox(pace=20) as sandbox:
+        yard = Connected(sandbox, nodes=2, teardown={"idle_after": "10m"})
+        yard.await_nodes()
+        node, config = yard.nodes[1], yard.configure_ssh(tmp_path / "config")
+        command = ["ssh", "-F", config, "demo.main.1", "cat >/dev/null"]
+        with (
+            yard.forward(web_server) as (forward, port),
+            subprocess.Popen(command, env=sandbox.environment, stdin=subprocess.PIPE, bufsize=0) as editor,
+        ):
+
+            def send(size):
+                """One round of traffic on both connections. Returns whether they are still open."""
+                with contextlib.suppress(OSError, http.client.HTTPException):
+                    editor.stdin.write(bytes(size))
+                    fetch(port, "/api/kernels")
+                return forward.poll() is None and editor.poll() is None
+
+            eventually(lambda: yard.report(node).why == "a new SSH connection")
+            eventually(lambda: send(500) and yard.report(node).idle_seconds > 5 * 60)
+            eventually(lambda: send(20_000) and yard.report(node).why == "work over SSH")
+            worked_at = sandbox.clock.now()
+            eventually(lambda: not send(500), seconds=400)
+            assert sandbox.clock.now() - worked_at > 9 * 60
+            editor.wait()
+        assert "idle" in yard.wait_for("demo", "parked")["pools"][0]["decision"]["reason"]

@@ -9,6 +9,7 @@ from typing import Literal
 
 from gpuyard.node.accelerators.interface import Accelerator, DeviceReading
 from gpuyard.node.sensors import Sensors
+from gpuyard.node.ssh_input import SshInput
 from gpuyard.node.system import NodeError
 from gpuyard.util.durations import HOUR, MINUTE
 from gpuyard.util.thresholds import CPU_CORES, NETWORK_MIB_PER_SECOND
@@ -18,9 +19,6 @@ SAMPLE_SECONDS = 5
 _MIB = 1024 * 1024
 ACCELERATOR_PERCENT = 3
 DISK_MIB_PER_SECOND = 1
-# What a person sends over SSH counts from this rate. What the node sends does not, since any poll can have a large
-# answer. docs/connecting.md has the measurements behind the number.
-SSH_KIB_PER_SECOND = 1
 # Rates are averaged, because system daemons have a burst every few minutes, and each would restart the idle clock.
 _AVERAGED_OVER = MINUTE
 
@@ -75,8 +73,7 @@ class ActivityTracker:
     _counters: dict[str, deque[tuple[float, float]]] = field(default_factory=dict)
     _keystrokes: dict[str, float] | None = None
     _markers: dict[str, float] | None = None
-    _ssh_bytes: dict[str, int] = field(default_factory=dict)
-    _ssh_total: int = 0
+    _ssh_inputs: dict[str, SshInput] = field(default_factory=dict)
     _accelerator_failures: int = 0
     _accelerator_failed_at: float = 0
     _accelerator_problem: str = ""
@@ -101,8 +98,7 @@ class ActivityTracker:
             "the connections": self._connections,
         }
         if now < self._settled_at:
-            for load in ("disk", "network", "CPU"):
-                self._counters.pop(load, None)
+            self._counters.clear()
         else:
             probes |= {
                 "the disks": lambda now: self._rate(
@@ -160,11 +156,14 @@ class ActivityTracker:
         # Without a marker nobody has ever connected, and an image without `ss` is not unreadable.
         received = self.sensors.ssh_bytes_received() if self._markers else {}
         # A forward has a marker of its own, because it can tell polling from use better than a count of bytes can.
-        for port in received.keys() & self._ssh_bytes.keys() - self._markers.keys():
-            self._ssh_total += max(received[port] - self._ssh_bytes[port], 0)
-        self._ssh_bytes = received
-        if rate := self._rate("SSH input", self._ssh_total / 1024, now, SSH_KIB_PER_SECOND, "KiB/s"):
-            self._input_at, self._input_why = now, rate
+        self._ssh_inputs = {
+            port: self._ssh_inputs.get(port) or SshInput(now, total)
+            for port, total in received.items()
+            if port not in self._markers
+        }
+        for port, ssh_input in self._ssh_inputs.items():
+            if ssh_input.shows_work(now, received[port]):
+                self._input_at, self._input_why = now, "work over SSH"
 
     def _saving(self, now: float) -> str | None:
         pending = self.sensors.pending_saves()
