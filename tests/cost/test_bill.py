@@ -106,10 +106,10 @@ def test_spot_with_a_core_behind_endpoints_and_a_reservation_that_bills_while_pa
 
 def test_an_unknown_price_is_shown_as_unknown_and_makes_the_total_a_lower_bound(tmp_path):
     text = run("gpuyard", "cost", write_profile(tmp_path, compute__instance_type="p5e.48xlarge")).stdout
-    (nodes,), (total,) = (
-        [line for line in text.splitlines() if words in line] for words in ("2 x p5e", "Total       an hour")
+    (cost, price), (total,) = (
+        [line for line in text.splitlines() if words in line] for words in ("2 x p5e", "Running  ")
     )
-    assert (nodes.count("unknown"), total.count("at least")) == (2, 1)
+    assert (cost.count("unknown"), price.count("unknown"), total.count("at least")) == (1, 1, 2)
 
 
 @pytest.mark.parametrize("up", [True, False])

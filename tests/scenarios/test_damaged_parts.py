@@ -289,7 +289,7 @@ def test_up_resumes_a_group_that_auto_scaling_has_suspended(site):
     site.gpuyard("deploy")
     (alert,) = eventually(lambda: [each for each in site.alerts if "suspended its launches" in each])
     capacity_returns()
-    assert "`gpuyard up` resumes them" in site.gpuyard("status").report
+    assert "`gpuyard up` resumes them" in " ".join(site.gpuyard("status").report.split())
     assert site.nodes == 0
     site.follow(alert)
     eventually(lambda: site.nodes == 1)

@@ -117,7 +117,7 @@ def test_gpuyard_checks_asks_guards_and_offers_the_kept_bucket(user, tmp_path):
     assert ("$110.08 an hour" in deployed.stderr, deployed.stdout) == (True, "")
     assert "nobody is subscribed" in deployed.stderr
     bucket = user.wait_for("demo", "failed")["checkpoints"].split("/")[2]
-    assert "no such package" in user.gpuyard("status", "demo").stdout
+    assert "no such package" in " ".join(user.gpuyard("status", "demo").stdout.split())
 
     write_profile(tmp_path, network__zone="use1-az2", compute__purchase="spot")
     refusal = user.gpuyard("deploy", profile, "--yes", expect=2).stderr

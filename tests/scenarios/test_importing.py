@@ -13,7 +13,7 @@ def test_a_first_deploy_leaves_the_start_to_the_lambda(site):
     finish = site.fault("hold/import")
     site.gpuyard("deploy")
     site.await_passes(2)
-    assert (site.nodes, "when Lustre has imported" in site.gpuyard("status").report) == (0, True)
+    assert (site.nodes, "when Lustre has imported" in " ".join(site.gpuyard("status").report.split())) == (0, True)
     finish()
     eventually(lambda: site.nodes == 1)
 

@@ -35,16 +35,17 @@ def _words(text: str) -> list[str]:
     return [text] if isinstance(text, Verbatim) else _WORD.findall(text)
 
 
-def wrap_line(text: str, width: int, hanging: str = "") -> list[str]:
-    """Breaks a line between words, and begins the later lines with `hanging`. A word that is too long sticks out."""
+def wrap_line(text: str, width: int) -> list[str]:
+    """Breaks a line between words, and keeps its indentation. A word that is too long sticks out."""
     if text_width(text) <= width:
         return [text]
     lines: list[str] = []
+    indent = text[: len(text) - len(text.lstrip(" "))]
     for word in _words(text):
         if lines and text_width(lines[-1] + word) <= width:
             lines[-1] += word
         else:
-            lines.append(hanging + word.lstrip(" ") if lines else word)
+            lines.append(indent + word.lstrip(" ") if lines else word)
     return lines or [""]
 
 

@@ -68,6 +68,11 @@ def screen_width() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else PIPE_WIDTH
 
 
+def is_live_terminal() -> bool:
+    """Says whether standard output is a terminal that can be redrawn."""
+    return rich_console(stderr=False).is_interactive
+
+
 def has_colour(stream: TextIO) -> bool:
     """Says whether the stream is a terminal on which the user wants colour."""
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -125,13 +130,9 @@ def print_json(report: object, *, one_line: bool = False) -> None:
     print(json.dumps(report, indent=None if one_line else 2), flush=True)
 
 
-def show(report: str, *, replacing: bool = False) -> None:
-    """Prints a report without wrapping it. With `replacing`, it replaces the previous report on a terminal."""
-    if replacing and sys.stdout.isatty():
-        from rich.console import Console
-
-        Console().clear()
-    print(styled(f"{report}\n" if replacing else report, sys.stdout), flush=True)
+def show(report: str) -> None:
+    """Prints a report to standard output. It wraps nothing: `table` and `wrap` make a report's parts fit."""
+    print(styled(report, sys.stdout), flush=True)
 
 
 def print_job_lines(lines: Iterable[str]) -> None:
@@ -157,9 +158,7 @@ def wrap(text: str, indent: str = "", *, width: int | None = None) -> str:
     """Wraps each line of a text to the screen's width, below its own indentation. Ids and commands stay whole."""
     room = (width or screen_width()) - text_width(indent)
     return "\n".join(
-        f"{indent}{part}" if part else ""
-        for line in map(printable, text.split("\n"))
-        for part in wrap_line(line, room, hanging=" " * (len(line) - len(line.lstrip())))
+        f"{indent}{part}" if part else "" for line in map(printable, text.split("\n")) for part in wrap_line(line, room)
     )
 
 
@@ -194,6 +193,7 @@ def rich_console(*, stderr: bool) -> Console:
     return Console(
         stderr=stderr,
         force_terminal=stream.isatty(),
+        force_interactive=None if stream.isatty() else False,
         color_system="auto" if has_colour(stream) else None,
         width=None if stream.isatty() else PIPE_WIDTH,
         markup=False,
@@ -228,7 +228,7 @@ def progress_bars(*columns: ProgressColumn, transient: bool = True) -> Progress:
         *columns,
         console=console,
         transient=transient,
-        disable=not console.is_interactive or not console.is_terminal,
+        disable=not console.is_interactive,
         # Rich would send reports to the display's stream, and so take them out of the user's pipe.
         redirect_stdout=sys.stdout.isatty(),
     )

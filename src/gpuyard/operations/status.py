@@ -97,7 +97,8 @@ def _read_cluster(cluster: ClusterHandle, now: float, problems: list[str]) -> _R
     except MissingTableError as error:
         problems.append(str(error))
         control, reports = Records(cluster.table, {}), Reports()
-    jobs = with_checkpoints(cluster, list_jobs(cluster, control, now).jobs)
+    listed = list_jobs(cluster, control, now).jobs
+    jobs = with_checkpoints(cluster, [job for job in listed if job.place is None])
     workload = read_workload(cluster.schedulers, cluster.clients, control, now)
     problems += (describe_problem(each.error) for each in workload.unknown)
     return _ReportBuilder(
@@ -105,6 +106,7 @@ def _read_cluster(cluster: ClusterHandle, now: float, problems: list[str]) -> _R
         control=control,
         reports=reports,
         jobs=jobs,
+        queued=sorted((job for job in listed if job.place is not None), key=lambda job: job.place or 0),
         workload=workload,
         now=now,
         problems=problems,
@@ -138,7 +140,9 @@ class _ReportBuilder:
     groups: Groups
     control: Records
     reports: Reports
+    # The jobs that have had their turn, oldest first, and those that wait for it, in their order.
     jobs: Sequence[JobStatus]
+    queued: Sequence[JobStatus]
     workload: Workload
     now: float
     problems: list[str]
@@ -204,6 +208,7 @@ class _ReportBuilder:
         nodes = [self._node(instance) for instance in (group.instances if group else [])]
         state, reason = self._pool_state(group, record, nodes)
         decision = record.decision if record and group else None
+        jobs = [job for job in self.jobs if job.pool == pool.name]
         return PoolStatus(
             name=pool.name,
             state=state,
@@ -219,7 +224,10 @@ class _ReportBuilder:
             else None,
             next_action=_next_action(decision),
             instances=nodes,
-            job=next((job for job in reversed(self.jobs) if job.pool == pool.name), None),
+            # A job that was cancelled in the queue can be newer than the one that runs.
+            job=next(reversed([job for job in jobs if job.is_live] or jobs), None),
+            queue=[job for job in self.queued if job.pool == pool.name],
+            gpu_memory_mib=pool.hardware.gpu_memory_mib,
         )
 
     def _pool_state(self, group: Group | None, record: PoolState | None, nodes: list[NodeStatus]) -> tuple[State, str]:

@@ -11,6 +11,15 @@ State = Literal["absent", "starting", "running", "parking", "parked", "releasing
 
 
 @dataclass(frozen=True)
+class GpuStatus:
+    """One GPU's load at its node's latest report."""
+
+    utilization_percent: int
+    # None if the GPU does not report it.
+    memory_used_mib: int | None
+
+
+@dataclass(frozen=True)
 class NodeStatus:
     """One node's state and activity, from its latest report."""
 
@@ -21,6 +30,8 @@ class NodeStatus:
     activity: Literal["active", "setup", "idle", "unknown"] = "unknown"
     why: str = ""
     last_active: str | None = None
+    # Empty while the GPUs cannot be read, and for a node whose agent is too old to report them.
+    gpus: list[GpuStatus] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,12 @@ class PoolStatus:
     decision: LastDecision | None
     next_action: NextAction | None
     instances: list[NodeStatus]
-    # The pool's latest job, which may have ended.
+    # The job that has the pool, or else the latest one that had it.
     job: JobStatus | None
+    # The jobs that wait for their turn, the next one first.
+    queue: list[JobStatus] = field(default_factory=list)
+    # The memory of each GPU.
+    gpu_memory_mib: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from gpuyard.cli.output import table
+from gpuyard.cli.output import table, wrap
 from gpuyard.cli.reports.jobs import checkpoint_text, job_line
 from gpuyard.util.clock import from_iso_time, time_text
 from gpuyard.util.durations import duration_text
+from gpuyard.util.wording import count
 
 if TYPE_CHECKING:
-    from gpuyard.operations.status_report import ClusterStatus, NextAction, NodeStatus, SpendStatus
-    from gpuyard.operations.sweep import Sweep
+    from gpuyard.jobs.status import JobStatus
+    from gpuyard.operations.status_report import (
+        ClusterStatus,
+        NextAction,
+        NodeStatus,
+        PoolStatus,
+        SageMakerStatus,
+        SpendStatus,
+    )
+    from gpuyard.operations.sweep import ClusterVerdicts, Sweep
+
+# A label and its text. A fact without a text is left out.
+Fact = tuple[str, str | None]
 
 _NODES_SHOWN = 12
+_QUEUED_JOBS_SHOWN = 5
 
 
-def _next_text(action: NextAction, now: float) -> str:
+def next_text(action: NextAction, now: float) -> str:
     due = from_iso_time(action.at)
     when = f"in {duration_text(due - now)}" if due > now else "now"
     return f"{action.action} ({action.cause}) {when}, at {time_text(due)}"
 
 
-def _node_row(node: NodeStatus, now: float) -> tuple[str, str, str]:
+def node_notes(node: NodeStatus, now: float) -> str:
+    """Says what a node is doing, and what is wrong with it."""
     notes = [node.detail, *node.warnings]
     if node.status in ("ready", "failed") and node.activity != "idle":
         notes.insert(0, f"{node.activity}: {node.why}")
@@ -33,10 +48,10 @@ def _node_row(node: NodeStatus, now: float) -> tuple[str, str, str]:
             if node.last_active
             else "idle",
         )
-    return node.id, node.status, "; ".join(filter(None, notes))
+    return "; ".join(filter(None, notes))
 
 
-def _spend_text(spend: SpendStatus) -> str:
+def spend_text(spend: SpendStatus) -> str:
     cap = f" of ${spend.cap_usd:,.2f}" if spend.cap_usd else ""
     text = f"${spend.usd:,.2f}{cap} in {spend.month}; ${spend.hourly_usd:,.2f} an hour at present"
     if spend.settled_hourly_usd != spend.hourly_usd:
@@ -44,76 +59,131 @@ def _spend_text(spend: SpendStatus) -> str:
     return text
 
 
+def facts_table(facts: Iterable[Fact], indent: str = "", width: int | None = None) -> str:
+    return table((fact for fact in facts if fact[1]), indent, width=width)
+
+
+def _submitted_text(job: JobStatus, now: float) -> str:
+    ago = f"{duration_text(max(now - from_iso_time(job.submitted_at), 0))} ago"
+    return f"{ago} by {job.owner}" if job.owner else ago
+
+
+def job_facts(job: JobStatus, now: float) -> list[Fact]:
+    """Returns a job's state, whose it is, what it has cost, and its newest checkpoint."""
+    cost = "" if job.cost_usd is None else f"; ${job.cost_usd:,.2f}{' so far' if job.is_live else ''}"
+    return [
+        ("Job", job_line(job)),
+        ("Submitted", _submitted_text(job, now) + cost),
+        ("Checkpoint in S3", checkpoint_text(job, now)),
+    ]
+
+
+def queue_facts(queue: Sequence[JobStatus], now: float, shown: int) -> list[Fact]:
+    """Returns a line for each of the first jobs in a queue, and the number of the others."""
+    lines = [
+        f"{job.place}. {job.name}, {count(job.nodes, 'node')}, {_submitted_text(job, now)}" for job in queue[:shown]
+    ]
+    if len(queue) > shown:
+        lines.append(f"and {len(queue) - shown:,} more" if shown else count(len(queue), "job"))
+    return [("" if index else "Queue", line) for index, line in enumerate(lines)]
+
+
+def pool_size_text(pool: PoolStatus) -> str:
+    nodes = f"{pool.ready} of {pool.desired} ready" if pool.desired else f"{pool.nodes} when up"
+    return f"{pool.instance_type}, {pool.purchase}, {nodes}"
+
+
+def hold_text(pool: PoolStatus) -> str | None:
+    return pool.hold_until and time_text(from_iso_time(pool.hold_until))
+
+
+def _pool_lines(pool: PoolStatus, now: float) -> list[str]:
+    decision = pool.decision if pool.state != "parked" else None
+    decided = (
+        f"{decision.action}: {decision.reason} ({duration_text(now - from_iso_time(decision.at))} ago)"
+        if decision
+        else None
+    )
+    facts: list[Fact] = [
+        ("Why", pool.reason),
+        *(job_facts(pool.job, now) if pool.job else []),
+        *queue_facts(pool.queue, now, _QUEUED_JOBS_SHOWN),
+        ("Held until", hold_text(pool)),
+        ("Decision", decided),
+        ("Next", next_text(pool.next_action, now) if pool.next_action else None),
+    ]
+    nodes = sorted(
+        pool.instances, key=lambda node: (node.status == "ready" and not node.warnings, node.status != "failed")
+    )
+    return [
+        wrap(f"Pool {pool.name}: {pool.state}. {pool_size_text(pool)}"),
+        facts_table(facts, "  "),
+        table(((node.id, node.status, node_notes(node, now)) for node in nodes[:_NODES_SHOWN]), "  "),
+        f"  and {len(nodes) - _NODES_SHOWN} more; --json lists all" if len(nodes) > _NODES_SHOWN else "",
+    ]
+
+
+def sagemaker_lines(training: SageMakerStatus, now: float, width: int | None = None) -> list[str]:
+    """Formats a cluster's SageMaker settings, its jobs there and its warm pools."""
+    facts = [fact for job in training.jobs for fact in job_facts(job, now)]
+    return [
+        wrap(f"SageMaker: {training.nodes} x {training.instance_type} for each job, {training.purchase}", width=width),
+        facts_table([*facts, *(("Warm pool", name) for name in training.warm_pools)], "  ", width),
+    ]
+
+
+def teardown_facts(status: ClusterStatus, now: float) -> list[Fact]:
+    """Returns what teardown does, or will do, to the cluster as a whole."""
+    action = status.next_action
+    return [
+        ("Releasing", status.releasing),
+        ("Next", next_text(action, now) if action and action.action == "release" else None),
+        ("Dry run", "teardown only alerts" if status.dry_run else None),
+    ]
+
+
 def status_text(status: ClusterStatus, now: float) -> str:
     """Formats the report of `gpuyard status`. Failed nodes are listed first, and healthy ones last."""
-    lines = [f"{status.name} in {status.region} is {status.state}."]
-    for pool in status.pools:
-        nodes = f"{pool.ready} of {pool.desired} ready" if pool.desired else f"{pool.nodes} when up"
-        lines += ["", f"Pool {pool.name}: {pool.state}. {pool.instance_type}, {pool.purchase}, {nodes}"]
-        decision = pool.decision if pool.state != "parked" else None
-        facts: list[tuple[str, object]] = [
-            ("Why", pool.reason),
-            ("Job", pool.job and job_line(pool.job)),
-            ("Checkpoint in S3", pool.job and checkpoint_text(pool.job, now)),
-            ("Held until", pool.hold_until and time_text(from_iso_time(pool.hold_until))),
-            (
-                "Decision",
-                decision
-                and f"{decision.action}: {decision.reason} ({duration_text(now - from_iso_time(decision.at))} ago)",
-            ),
-            ("Next", pool.next_action and _next_text(pool.next_action, now)),
-        ]
-        shown = sorted(
-            pool.instances, key=lambda node: (node.status == "ready" and not node.warnings, node.status != "failed")
-        )
-        rows = [_node_row(node, now) for node in shown[:_NODES_SHOWN]]
-        lines += filter(None, [table((fact for fact in facts if fact[1]), "  "), table(rows, "  ")])
-        if len(shown) > _NODES_SHOWN:
-            lines.append(f"  and {len(shown) - _NODES_SHOWN} more; --json lists all")
-    if training := status.sagemaker:
-        facts = [
-            *(
-                fact
-                for job in training.jobs
-                for fact in (("Job", job_line(job)), ("Checkpoint in S3", checkpoint_text(job, now)))
-                if fact[1]
-            ),
-            *(("Warm pool", name) for name in training.warm_pools),
-        ]
-        lines += ["", f"SageMaker: {training.nodes} x {training.instance_type} for each job, {training.purchase}"]
-        lines += filter(None, [table(facts, "  ")])
-    spend, action = status.spend, status.next_action
-    facts = [
-        ("Spend", spend and _spend_text(spend)),
-        ("Releasing", status.releasing),
-        ("Next", _next_text(action, now) if action and action.action == "release" else None),
-        ("Dry run", "teardown only alerts" if status.dry_run else None),
+    facts: list[Fact] = [
+        ("Spend", spend_text(status.spend) if status.spend else None),
+        *teardown_facts(status, now),
         ("Checkpoints", status.checkpoints),
         ("Lustre", status.file_system_id),
         *(("Problem", problem) for problem in status.problems),
     ]
-    if known := table(fact for fact in facts if fact[1]):
-        lines += ["", known]
-    return "\n".join(lines)
+    sections = [
+        [wrap(f"{status.name} in {status.region} is {status.state}.")],
+        *(_pool_lines(pool, now) for pool in status.pools),
+        sagemaker_lines(status.sagemaker, now) if status.sagemaker else [],
+        [facts_table(facts)],
+    ]
+    return "\n\n".join(filter(None, ("\n".join(filter(None, lines)) for lines in sections)))
 
 
 def _dollars(usd: float | None) -> str:
     return "unknown" if usd is None else f"${usd:,.2f}"
 
 
+def _verdicts_text(cluster: ClusterVerdicts, *, applied: bool) -> str:
+    dry = " (dry run)" if cluster.dry_run else ""
+    rows = [(each.pool or "", f"{each.action}{dry}", each.reason) for each in cluster.verdicts]
+    lines = [
+        wrap(f"{cluster.name}: {_dollars(cluster.hourly_usd)} an hour, {_dollars(cluster.month_usd)} this month"),
+        table(rows, "  ", header=("POOL", "DONE" if applied else "VERDICT", "WHY")) if rows else "",
+        *(wrap(f"error: {error}", "  ") for error in cluster.errors),
+    ]
+    return "\n".join(filter(None, lines))
+
+
 def sweep_text(sweep: Sweep) -> str:
     """Formats the report of `gpuyard sweep`."""
-    rows = [("CLUSTER", "AN HOUR", "THIS MONTH", "POOL", "DONE" if sweep.applied else "VERDICT", "")]
-    for cluster in sweep.clusters:
-        head = (cluster.name, _dollars(cluster.hourly_usd), _dollars(cluster.month_usd))
-        dry = " (dry run)" if cluster.dry_run else ""
-        lines = [(each.pool or "", f"{each.action}{dry}", each.reason) for each in cluster.verdicts]
-        for index, line in enumerate([*lines, *(("", "error", error) for error in cluster.errors)]):
-            rows.append((*(head if index == 0 else ("", "", "")), *line))
-    parts = [table(rows) if sweep.clusters else f"There is no cluster in {sweep.region}."]
+    parts = [_verdicts_text(cluster, applied=sweep.applied) for cluster in sweep.clusters]
+    parts = parts or [f"There is no cluster in {sweep.region}."]
     if sweep.strays:
-        strays = [(s.id, s.name, s.description, _dollars(s.hourly_usd), s.verdict) for s in sweep.strays]
-        parts.append(
-            f"Not managed by gpuyard, so never stopped:\n{table([('ID', 'NAME', 'WHAT', 'AN HOUR', ''), *strays])}"
-        )
-    return "\n\n".join([*parts, *(f"error: {error}" for error in sweep.errors)])
+        strays = [
+            (s.id, s.description, _dollars(s.hourly_usd), f"{s.name}: {s.verdict}" if s.name else s.verdict)
+            for s in sweep.strays
+        ]
+        listed = table(strays, "  ", header=("ID", "WHAT", "AN HOUR", ""), right=(2,))
+        parts.append(f"Not managed by gpuyard, so never stopped:\n{listed}")
+    return "\n\n".join([*parts, *(wrap(f"error: {error}") for error in sweep.errors)])

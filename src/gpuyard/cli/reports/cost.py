@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpuyard.cli.output import table
+from gpuyard.cli.output import Verbatim, screen_width, table, wrap
 from gpuyard.cost.assumptions import Assumptions
 from gpuyard.cost.bill import Bill, Item, State
 from gpuyard.cost.compare import Comparison, Option
@@ -28,6 +29,8 @@ STATE_NAMES: dict[State, str] = {
 }
 LOWER_BOUND_NOTE = "A total that says 'at least' leaves out what is unknown. --live fetches today's prices from AWS."
 _BAR_WIDTH = 24
+# From this width on, a bill has room for each item's price beside its cost.
+_WIDE_SCREEN = 140
 
 
 def _rate(item: Item) -> str:
@@ -58,6 +61,32 @@ def bill_rows(bill: Bill) -> list[Row]:
         totals = (dollars(bill.hourly_usd(state) * hours, bill.is_lower_bound(state), digits) for state in bill.states)
         rows.append(("Total", label, *totals, "", ""))
     return rows
+
+
+def _headed_table(rows: Sequence[Row], right: Collection[int]) -> str:
+    """Formats rows whose first is the header, which is in capitals like that of every table on a terminal."""
+    return table(rows[1:], header=[cell.upper() for cell in rows[0]], right=right)
+
+
+def _bill_tables(bill: Bill) -> list[str]:
+    """Formats a bill's items under their categories, and its totals. On a narrow screen, the prices stand apart."""
+    header, *items = bill_rows(bill)[: len(bill.items) + 1]
+    rows = [header[1:]]
+    for category, members in itertools.groupby(items, key=lambda row: row[0]):
+        rows.append((category, *[""] * (len(header) - 2)))
+        rows += ((f"  {what}", *map(Verbatim, figures)) for _, what, *figures in members)
+    totals: list[Row] = [("Total", "An hour", "A month")]
+    for state in bill.states:
+        usd, is_bound = bill.hourly_usd(state), bill.is_lower_bound(state)
+        totals.append((STATE_NAMES[state], dollars(usd, is_bound), dollars(usd * HOURS_A_MONTH, is_bound, 0)))
+    amounts = range(1, len(bill.states) + 1)
+    if screen_width() >= _WIDE_SCREEN:
+        return [_headed_table(rows, amounts), _headed_table(totals, (1, 2))]
+    return [
+        _headed_table([row[:-2] for row in rows], amounts),
+        _headed_table([(row[0], *row[-2:]) for row in rows], ()),
+        _headed_table(totals, (1, 2)),
+    ]
 
 
 def totals_text(bill: Bill) -> str:
@@ -183,14 +212,16 @@ class CostReport:
 
     def text(self) -> str:
         parts = [
-            f"{self.title}, in US dollars an hour",
-            table(bill_rows(self.bill)),
-            "\n".join(bill_notes(self.bill, self.hours)),
+            wrap(f"{self.title}, in US dollars an hour"),
+            *_bill_tables(self.bill),
+            wrap("\n".join(bill_notes(self.bill, self.hours))),
         ]
         if self.earlier:
-            parts += [table(change_rows(self.earlier, self.bill)), table(changed_items(self.earlier, self.bill))]
+            parts.append(_headed_table(change_rows(self.earlier, self.bill), (1, 2, 3)))
+            parts.append(table(changed_items(self.earlier, self.bill), right=(3,)))
         if self.comparison:
-            parts += [comparison_title(self.comparison), table(comparison_rows(self.comparison, bars=True))]
+            parts.append(wrap(comparison_title(self.comparison)))
+            parts.append(_headed_table(comparison_rows(self.comparison, bars=True), (1,)))
         return "\n\n".join(
             filter(None, [*parts, f"Assumptions; change one with --set NAME=VALUE\n{table(self.assumptions, '  ')}"])
         )
@@ -269,10 +300,10 @@ def actual_text(cluster: str, months: Sequence[ActualMonth]) -> str:
     """Formats the monthly costs from Cost Explorer, by service."""
     parts = [
         f"{month.month}{' (not yet final)' if month.is_estimated else ''}: {dollars(month.usd)}\n"
-        + table(((name, f"${usd:,.2f}") for name, usd in month.by_service.items()), "  ")
+        + table(((name, f"${usd:,.2f}") for name, usd in month.by_service.items()), "  ", right=(1,))
         for month in months
         if month.by_service
     ]
     nothing = f"Cost Explorer has nothing for {cluster}. That does not prove that it cost nothing."
     caveat = "It lags by up to a day, and counts a tag only after it is activated; `gpuyard preflight` checks this."
-    return "\n\n".join([*(parts or [nothing]), caveat])
+    return "\n\n".join([*(parts or [wrap(nothing)]), wrap(caveat)])
