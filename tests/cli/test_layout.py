@@ -4,11 +4,16 @@ import os
 import random
 import re
 import sys
+from typing import get_args, get_type_hints
 
 import pytest
 from rich.cells import cell_len
 
+from gpuyard.cli import output
 from gpuyard.cli.output import Verbatim, say, table, wrap
+from gpuyard.jobs.status import JobState
+from gpuyard.operations.preflight.result import Check
+from gpuyard.operations.status_report import NodeStatus, State
 from tests.support.commands import run
 from tests.support.profiles import SAMPLES
 from tests.support.statuses import OnTerminal
@@ -78,6 +83,12 @@ def test_what_someone_would_copy_stays_whole(cell, whole, place):
     assert whole in table([row], header=("A", "B", "C"))
 
 
+def test_a_sentence_about_gpuyard_is_not_taken_for_a_command():
+    assert wrap("error: gpuyard cannot read the table", width=21) == "error: gpuyard cannot\nread the table"
+    assert wrap("Then run: gpuyard status demo", width=21) == "Then run:\ngpuyard status demo"
+    assert wrap("Run: gpuyard cancel demo job --now", width=21) == "Run:\ngpuyard cancel demo job --now"
+
+
 def test_random_tables_fit_and_lose_no_word():
     chance = random.Random(1)
 
@@ -122,6 +133,13 @@ def test_a_terminal_gets_its_width_and_our_colours_and_nobody_elses():
         assert f"{start}[red]:smile:\\x1b[2J" in without_codes(text)
     lines = [without_codes(line.rpartition("\r")[2]) for line in text.split("\n")]
     assert 100 < max(map(len, lines)) <= 110
+
+
+def test_every_state_has_a_colour(monkeypatch):
+    monkeypatch.setattr(output, "has_colour", lambda stream: True)
+    kinds = (State, JobState, get_type_hints(NodeStatus)["status"], get_type_hints(Check)["result"])
+    states = {state for kind in kinds for state in get_args(kind)}
+    assert {state for state in states if output.styled(state, sys.stdout) == state} == {"absent"}
 
 
 def test_no_color_is_obeyed():

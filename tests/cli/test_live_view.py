@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from gpuyard.cli.reports.live_view import Reading, live_view
 from gpuyard.operations.status_report import ClusterStatus, GpuStatus
+from tests.support.commands import run
 from tests.support.profiles import ROOT
 from tests.support.statuses import NOW, OnTerminal, busy_cluster, node
 
@@ -92,7 +93,8 @@ def test_a_reading_that_is_not_renewed_is_called_stale():
     assert ["stale" in view(busy_cluster(), age=age) for age in (20, 90)] == [False, True]
 
 
-def test_the_view_outlasts_an_error_and_ends_with_ctrl_c():
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_the_view_outlasts_an_error_and_gives_the_screen_back(ending):
     with watching() as terminal:
         terminal.type("first\n")
         assert ENTER_SCREEN in terminal.read(until="first in ap-southeast-2")
@@ -102,9 +104,9 @@ def test_the_view_outlasts_an_error_and_ends_with_ctrl_c():
         terminal.type("second\n")
         terminal.read(until="second in ap-southeast-2")
         assert "stale" not in terminal.read(until="$358,960.12")
-        terminal.process.send_signal(signal.SIGINT)
+        terminal.process.send_signal(ending)
         rest = terminal.read()
-        assert terminal.process.wait() == 130
+        assert terminal.process.wait() == 128 + ending
     assert (LEAVE_SCREEN in rest, "\x1b[?25h" in rest, "Traceback" in rest) == (True, True, False)
 
 
@@ -123,3 +125,8 @@ def test_json_and_a_terminal_that_cannot_be_redrawn_get_one_report_after_another
         terminal.type("first\nsecond\n")
         text = terminal.read(until=start % "second")
     assert (start % "first" in text, "\x1b" in text) == (True, False)
+
+
+def test_a_pipe_gets_one_report_after_another_until_an_error():
+    text = run(sys.executable, "-c", SCRIPT, stdin="first\nsecond\ndown\n", expect=1).stdout
+    assert (text.startswith("first in "), "\n\nsecond in " in text, "\x1b" in text) == (True, True, False)

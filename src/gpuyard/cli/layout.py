@@ -13,9 +13,11 @@ from collections.abc import Collection, Sequence
 _GAP = "  "
 # In a narrower column, prose is harder to read than on lines of its own.
 _NARROWEST_PROSE = 24
+# A sentence can begin with gpuyard or pip too, so a command of theirs must have an option, or only a few words.
+_COMMAND = r"(?:aws|cdk|npm) [a-z].*|(?:gpuyard|pip)(?: [a-z].* --?[a-z].*|(?: [^ ]+){1,3}$)"
 # A word, with the spaces before it. A command counts as one word: one in backticks, or one that ends the text and
 # either is all of it or follows a colon.
-_WORD = re.compile(r"(?:^ *|(?<=:) +)(?:gpuyard|aws|cdk|npm|pip) [a-z-]+\b.*| *(?:`[^`]*`|[^ ])+")
+_WORD = re.compile(rf"(?:^ *|(?<=:) +)(?:{_COMMAND})| *(?:`[^`]*`|[^ ])+")
 
 
 class Verbatim(str):

@@ -32,8 +32,8 @@ _BOLD, _RED, _GREEN, _YELLOW, _CYAN = "1", "31", "32", "33", "36"
 _WORD_COLOURS = {
     word: colour
     for colour, words in {
-        _GREEN: "ok ready running succeeded active added",
-        _YELLOW: "warning unknown slow stale waiting queued starting booting stopping parking releasing cancelling",
+        _GREEN: "passed ready running succeeded added",
+        _YELLOW: "warning unknown slow waiting starting launching booting stopping terminating parking releasing",
         _RED: "error failed problem lost removed",
         _CYAN: "parked released cancelled stopped",
     }.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,6 +28,8 @@ def watch_cluster(read: Callable[[], ClusterStatus], clock: Clock, seconds: floa
         view = live_view(reading, clock.now(), console.width, console.height)
         return Text.from_ansi(styled(view, sys.stdout))
 
+    # Without this, `kill` or `timeout` would leave the terminal on the view's screen, with no cursor.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     # Rich draws from a thread of its own, so the view follows the window's size and shows its age while AWS is slow.
     with Live(console=console, screen=True, refresh_per_second=1, get_renderable=draw) as live:
         while True:
