@@ -28,6 +28,14 @@ def test_heartbeats_follow_the_work(running):
     assert running.report_when(lambda report: report.activity == "idle").idle_seconds >= 60
 
 
+def test_a_heartbeat_has_each_gpus_load_for_as_long_as_it_can_be_read(running):
+    running.control("load", "97")
+    report = running.report_when(lambda report: 97 in report.gpu_percent)
+    assert (report.gpu_percent, report.gpu_memory_mib) == ([97] * 8, [70000] * 8)
+    running.control("hang/nvidia-smi")
+    assert running.report_when(lambda report: report.activity == "unknown").gpu_percent == []
+
+
 def test_the_metrics_are_the_ones_on_the_dashboard(running):
     running.control("load", "50")
     now = datetime.datetime.now(datetime.UTC)

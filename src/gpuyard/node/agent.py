@@ -74,6 +74,8 @@ class Agent:
         self._stored_gaps_until = 0.0
         self._heartbeat_now = threading.Event()
         self._readings: deque[DeviceReading] = deque(maxlen=accelerator.device_count * MINUTE // SAMPLE_SECONDS)
+        # The tracker's own list is empty while it takes a sample, which a heartbeat must not report.
+        self._latest_readings: list[DeviceReading] = []
         self._shown: set[str] = set()
         # The id of the stop request for which the disks have been synced.
         self._synced_for: str | None = None
@@ -114,6 +116,7 @@ class Agent:
         before = self.tracker.verdict(self.clock.monotonic()).activity
         self.tracker.sample(self.clock.monotonic(), booting=self.boot_report.status == "booting")
         self._readings.extend(self.tracker.readings)
+        self._latest_readings = self.tracker.readings
         # A change is reported at once, so that work which begins just before the idle timeout still keeps the pool.
         if self.tracker.verdict(self.clock.monotonic()).activity != before:
             self._heartbeat_now.set()
@@ -134,6 +137,8 @@ class Agent:
     def _heartbeat(self) -> None:
         verdict, boot, now = self.tracker.verdict(self.clock.monotonic()), self.boot_report, self.clock.now()
         in_setup = boot.status == "booting" and self._is_in_setup and verdict.activity != "active"
+        # If the sensors hang, the latest readings can be of any age.
+        readings = [] if verdict.activity == "unknown" else self._latest_readings
         report = replace(
             boot,
             at=now,
@@ -141,6 +146,8 @@ class Agent:
             why=verdict.why,
             idle_seconds=verdict.idle_seconds,
             stopped_for=self._synced_for if self._is_quiet() else None,
+            gpu_percent=[round(each.utilization) for each in readings],
+            gpu_memory_mib=[None if each.memory_mib is None else round(each.memory_mib) for each in readings],
         )
         self.table.put(report, expires_at=now + _REPORT_KEPT_FOR)
 

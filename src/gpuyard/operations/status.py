@@ -18,6 +18,7 @@ from gpuyard.operations.damage import part_problems, stack_problems
 from gpuyard.operations.jobs import list_jobs
 from gpuyard.operations.status_report import (
     ClusterStatus,
+    GpuStatus,
     LastDecision,
     NextAction,
     NodeStatus,
@@ -264,6 +265,7 @@ class _ReportBuilder:
             activity=report.activity,
             why=report.why,
             last_active=last_active,
+            gpus=list(map(GpuStatus, report.gpu_percent, report.gpu_memory_mib)),
         )
 
 

@@ -214,6 +214,10 @@ class NodeReport(Record):
     stopped_for: str | None = None
     # The `CLUSTER_REVISION` of the node's agent, which says what jobs it can run.
     revision: int = 1
+    # Each GPU's utilisation and used memory at the latest sample. They are two lists of whole numbers to keep the
+    # report small, since every pass reads every report.
+    gpu_percent: list[int] = field(default_factory=list, metadata=DISPLAY_ONLY)
+    gpu_memory_mib: list[int | None] = field(default_factory=list, metadata=DISPLAY_ONLY)
 
 
 @dataclass(frozen=True)
