@@ -50,5 +50,4 @@ def test_the_architecture_shows_the_layers_that_are_enforced():
 
 def test_the_github_workflow_calls_the_test_script():
     workflow = YAML(typ="safe").load(ROOT / ".github/workflows/test.yml")
-    commands = [step["run"] for step in workflow["jobs"]["test"]["steps"] if "run" in step]
-    assert commands == ["scripts/install --ssh", "scripts/test"]
+    assert [step["run"] for step in workflow["jobs"]["test"]["steps"] if "run" in step] == ["scripts/test"]

@@ -26,5 +26,4 @@ jobs:
           cache-dependency-path: requirements-*.txt
       - uses: actions/setup-node@v4
         with: {node-version: 22}
-      - run: scripts/install --ssh
       - run: scripts/test

@@ -66,6 +66,13 @@ def test_the_configuration_names_each_node_and_carries_the_region_and_the_profil
     assert "proxycommand" not in as_ssh_reads(text, "demo.example.invalid", tmp_path)
 
 
+def test_a_profile_that_has_given_the_credentials_wins_over_any_keys_that_ssh_inherits(plugin, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "research")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    proxy = as_ssh_reads(configuration(cluster(main=1)), "demo", tmp_path)["proxycommand"]
+    assert proxy.endswith(" --aws-profile research --proxy %h")
+
+
 @pytest.mark.parametrize("variable", ["AWS_PROFILE", "GPUYARD_SSH_DIR"])
 @pytest.mark.parametrize("text", ["a\n    LocalCommand date", 'a"b', "a\\", "${HOME}"])
 def test_text_that_ssh_would_read_as_something_else_is_refused(plugin, monkeypatch, variable, text):

@@ -36,6 +36,9 @@ def _proxy_command(cluster: ClusterHandle, folder: KeyFolder) -> str:
     program_folders = dict.fromkeys(str(Path(path).absolute().parent) for path in require_programs())
     # ssh runs this in the folder where the user works, and -P keeps that folder's modules from being imported.
     command = [sys.executable, "-P", "-m", "gpuyard", "ssh-config", cluster.id.name, "--region", cluster.id.region]
+    # With the variable alone, access keys in the environment of ssh would win. Here such keys may be meant to.
+    if "AWS_PROFILE" in variables and "AWS_ACCESS_KEY_ID" not in os.environ:
+        command += ["--aws-profile", variables.pop("AWS_PROFILE")]
 
     def quoted(*words: str) -> str:
         return without_tokens(shlex.join(map(quotable, words)))
