@@ -164,6 +164,12 @@ def _container(seen: Observations) -> Answer:
     return Answer(step.passed and re.fullmatch(_ECC_COUNTS, seen.container["ecc"]) is not None, facts)
 
 
+def _connects(seen: Observations) -> Answer:
+    if (step := seen.steps.get("shell")) is None:
+        return Answer(None, ["It needs the Session Manager plugin on this computer, and all the steps before it."])
+    return Answer(step.passed, step.problem.splitlines() or ["`gpuyard shell -- true` has run."])
+
+
 def _parks(seen: Observations) -> Answer:
     if (passed := seen.passed("unattended park")) is None:
         return NOT_REACHED
@@ -302,7 +308,7 @@ QUESTIONS: dict[str, Callable[[Observations], Answer]] = {
     "Does systemd-run put a job into a scope of its own?": _scope,
     "Are the kernel's Xid lines recognised?": _never("A GPU cannot be made to fail."),
     "Does a job run in one of AWS's Deep Learning Containers, and reach the GPUs?": _container,
-    "Does `shell` open a session?": _never("That takes a terminal."),
+    "Does `shell` run a command, through Run Command, Session Manager and the image's sshd?": _connects,
     "Does the teardown Lambda park an idle pool with its own role?": _parks,
     "Does an idle file system report its export queue?": _export_queue,
     "Does an empty list of events switch automatic export off, with the Lambda's role?": _switches_export_off,

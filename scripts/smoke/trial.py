@@ -67,6 +67,8 @@ class Trial:
         if not self._steps({"deploy": self._deploy, "boot": self._boot, "train": self._train}):
             return
         self._step("probe", self._probe)
+        if shutil.which("session-manager-plugin"):
+            self._step("shell", lambda: self._gpuyard("shell", "--", "true"))
         self._step("all-reduce", self._all_reduce)
         # Where the Lambda fails, the user's own permissions take over, so that the later questions are still answered.
         parked = self._step("unattended park", self._await_park) or self._step("manual park", self._park)

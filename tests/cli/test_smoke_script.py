@@ -248,6 +248,8 @@ def read_back(output):
         ("Containers", container("0, 0\n1, [N/A]"), "yes"),
         ("Containers", container("Failed to initialize NVML: Unknown Error"), "NO"),
         ("Containers", {"steps": {"container": FAILED}}, "NO"),
+        ("Run Command", {"steps": {"shell": FAILED}}, "NO"),
+        ("Run Command", {"steps": {"shell": PASSED}}, "yes"),
         ("own metrics", {"idle_loads": [Load(0.4, 0.09), Load(0, 0)]}, "yes"),
         ("own metrics", {"idle_loads": [Load(0.4, 0.09), Load(0, 0.1)]}, "NO"),
         ("own metrics", {"idle_loads": []}, "not answered"),

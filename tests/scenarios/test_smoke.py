@@ -73,6 +73,7 @@ def test_the_full_test_lets_the_lambda_release_lustre_and_reports_what_it_saw(sa
         *("Lustre module", "park an idle pool", "export queue", "empty list of events", "release Lustre by itself"),
         *("import tasks", "read back", "FSx has imported", "logging on", "harmless events", "accept the role"),
         *("word a failure", "nvidia-smi", "thresholds", "own metrics", "Containers", "SageMaker upload"),
+        "Run Command",
     )
     assert {words: answer(words) for words in observed} == dict.fromkeys(observed, "yes"), report
     # The sandbox has neither GPUs nor systemd, and the report must not pretend otherwise.

@@ -19,6 +19,7 @@ from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
 from tests.support.accounts import without_schedule
 from tests.support.audit import audited_sandbox
+from tests.support.commands import run
 from tests.support.jobs import SMALL_TYPE, Yard, script
 from tests.support.profiles import make_profile, pool
 
