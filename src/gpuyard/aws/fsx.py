@@ -162,10 +162,17 @@ class FileSystems:
 
     def export_queue_age(self, file_system_id: str, since: float, now: float) -> float | None:
         """Returns the oldest unexported change's age in seconds, or None without a data point after `since`."""
+        return self._queue_age("AutoExport", file_system_id, since, now)
+
+    def import_queue_age(self, file_system_id: str, since: float, now: float) -> float | None:
+        """Returns the age of the oldest change in S3 that has not been imported, as `export_queue_age` does."""
+        return self._queue_age("AutoImport", file_system_id, since, now)
+
+    def _queue_age(self, publisher: str, file_system_id: str, since: float, now: float) -> float | None:
         if now - since < MINUTE:
             # No complete period fits, and CloudWatch refuses a window that is empty once it is rounded.
             return None
-        dimensions = {"FileSystemId": file_system_id, "Publisher": "AutoExport"}
+        dimensions = {"FileSystemId": file_system_id, "Publisher": publisher}
         points = self.aws.cloudwatch.get_metric_statistics(
             Namespace="AWS/FSx",
             MetricName="AgeOfOldestQueuedMessage",

@@ -11,7 +11,16 @@ import zlib
 from collections.abc import Generator, Mapping
 
 from gpuyard.node.transfer.http_stream import HttpStream, request_head
-from gpuyard.node.transfer.messages import CHECKSUM_HEADER, NetworkError, Response, Route, SignedRequest, Source, Target
+from gpuyard.node.transfer.messages import (
+    CHECKSUM_HEADER,
+    NetworkError,
+    OnMoved,
+    Response,
+    Route,
+    SignedRequest,
+    Source,
+    Target,
+)
 from gpuyard.node.transfer.stamps import FileChangedError
 
 CHUNK_BYTES = 256 * 1024
@@ -44,15 +53,16 @@ def _open_source(source: Source) -> int:
 class S3Connection:
     """One thread's connection, which is opened when needed and kept alive. `timeout` limits a silence, in seconds."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, on_moved: OnMoved | None = None) -> None:
         self._timeout, self._is_interrupted, self._checksum = timeout, False, ""
+        self._on_moved, self._moved = on_moved, 0
         self._stream: HttpStream | None = None
         # A socket must not be interrupted as it closes, since its descriptor may be given to another at once.
         self._closing = threading.Lock()
 
     def exchange(self, request: SignedRequest) -> Response:
         """Sends the request and reads the answer."""
-        is_reusable, body, self._checksum = False, b"", ""
+        has_succeeded, is_reusable, body, self._checksum, self._moved = False, False, b"", "", 0
         try:
             stream = self._connect(request.route)
             try:
@@ -66,12 +76,21 @@ class S3Connection:
                 self._receive(stream, headers, request.target)
             elif request.method != "HEAD":
                 body = stream.read_text(headers)
-            is_reusable = status < 300 and headers.get("connection", "").lower() != "close"
+            has_succeeded = status < 300
+            is_reusable = has_succeeded and headers.get("connection", "").lower() != "close"
         finally:
+            if not has_succeeded:
+                self._count(-self._moved)
             if not is_reusable:
                 self.close()
         checksum = self._checksum or headers.get(CHECKSUM_HEADER, "")
-        return Response(status, headers.get("etag", ""), checksum, headers.get("x-amz-bucket-region", ""), body)
+        region, file_mode = headers.get("x-amz-bucket-region", ""), headers.get("x-amz-meta-file-permissions", "")
+        return Response(status, headers.get("etag", ""), checksum, region, body, file_mode)
+
+    def _count(self, moved: int) -> None:
+        if self._on_moved:
+            self._moved += moved
+            self._on_moved(moved)
 
     def interrupt(self) -> None:
         """Makes the current exchange and all later ones fail. Any thread may call this."""
@@ -126,6 +145,7 @@ class S3Connection:
                 if len(chunk) != length:
                     raise FileChangedError(f"{source.file} has become shorter")
                 position, crc = position + length, zlib.crc32(chunk, crc)
+                self._count(length)
                 chunk = b"%x\r\n%b\r\n" % (length, chunk) if chunk else b""
                 if position == end:
                     self._checksum = _checksum_text(crc)
@@ -149,6 +169,7 @@ class S3Connection:
             while position < end:
                 stream.read_into(data := buffer[: end - position])
                 self._check_interrupted()
+                self._count(len(data))
                 while data:
                     written = os.pwrite(descriptor, data, position)
                     position, data = position + written, data[written:]

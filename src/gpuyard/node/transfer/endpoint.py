@@ -7,7 +7,7 @@ import functools
 import hashlib
 import hmac
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -52,6 +52,8 @@ class Request(NamedTuple):
     headers: Mapping[str, str] = {}
     body: bytes | Source = b""
     target: Target | None = None
+    # This is called as soon as the request has succeeded, in the scheduler's thread.
+    on_success: Callable[[Response], None] | None = None
 
 
 class _Signer(S3SigV4Auth):

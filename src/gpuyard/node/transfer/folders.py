@@ -55,7 +55,7 @@ def download_into(
     def put_in_place(index: int) -> None:
         name, staged = names[index], downloads[index].file
         os.utime(staged, ns=(wanted[name].mtime_ns,) * 2)
-        with _parent_of(folder, name) as parent:
+        with parent_of(folder, name) as parent:
             os.replace(staged, name.rpartition("/")[2], dst_dir_fd=parent)
         on_done(name)
 
@@ -72,7 +72,7 @@ def download_into(
 
 
 @contextlib.contextmanager
-def _parent_of(folder: Path, name: str) -> Iterator[int]:
+def parent_of(folder: Path, name: str) -> Iterator[int]:
     """Opens the folder that is to hold a file, and creates it if necessary. A link on the way is an error."""
     parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuyard.node.transfer.stamps import FileChangedError, Stamp, stamp_of
 
 CHECKSUM_HEADER = "x-amz-checksum-crc32"
+
+# It is told, from any thread, of the bytes of files that have moved. A request that fails takes its bytes back.
+OnMoved = Callable[[int], None]
 
 
 class Route(NamedTuple):
@@ -63,6 +67,8 @@ class Response(NamedTuple):
     checksum: str
     region: str
     body: bytes
+    # The file's type and permissions in octal, if the object has them, as those that FSx exports do.
+    file_mode: str = ""
 
 
 class NetworkError(Exception):

@@ -21,6 +21,11 @@ class StoredObject:
     stored_at: float
 
 
+def stays_in_folder(name: str) -> bool:
+    """Returns whether a key, less its prefix, names a file inside a folder, and no other key names the same file."""
+    return all(part not in ("", ".", "..") for part in name.split("/"))
+
+
 def list_objects(s3: S3Client, bucket: str, prefix: str) -> dict[str, StoredObject]:
     """Returns the objects by their keys without the prefix.
 
@@ -30,6 +35,6 @@ def list_objects(s3: S3Client, bucket: str, prefix: str) -> dict[str, StoredObje
     for page in s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
         for each in page.get("Contents", []):
             name = each["Key"].removeprefix(prefix)
-            if all(part not in ("", ".", "..") for part in name.split("/")) and not name.endswith(SAGEMAKER_MARKERS):
+            if stays_in_folder(name) and not name.endswith(SAGEMAKER_MARKERS):
                 objects[name] = StoredObject(each["Size"], each["ETag"], each["LastModified"].timestamp())
     return objects

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import gpuyard
 from gpuyard.node.transfer import worker
-from gpuyard.node.transfer.messages import NetworkError, Response, SignedRequest
+from gpuyard.node.transfer.messages import NetworkError, OnMoved, Response, SignedRequest
 
 MAX_PROCESSES = 14
 _free_processes = threading.Semaphore(MAX_PROCESSES)
@@ -47,7 +47,7 @@ def processes_for(sizes: Sequence[int]) -> int:
 class _Worker:
     """The agent's end of a worker. The worker ends when the channel closes, so it cannot outlive the agent."""
 
-    def __init__(self, as_process: bool, connections: int, timeout: float) -> None:
+    def __init__(self, as_process: bool, connections: int, timeout: float, on_moved: OnMoved | None) -> None:
         self.channel, theirs = socket.socketpair()
         self.buffer = bytearray()
         self.unanswered: set[int] = set()
@@ -63,7 +63,8 @@ class _Worker:
                     env=os.environ | {"PYTHONPATH": str(Path(gpuyard.__file__).absolute().parent.parent)},
                 )
         else:
-            self._runner = threading.Thread(target=worker.serve, args=(theirs, connections, timeout), daemon=True)
+            arguments = theirs, connections, timeout, on_moved
+            self._runner = threading.Thread(target=worker.serve, args=arguments, daemon=True)
             self._runner.start()
 
     def stop(self) -> None:
@@ -80,15 +81,21 @@ class _Worker:
 
 
 class Pool:
-    """Takes up to `capacity` requests at once, in as many of the wanted processes as other transfers leave free."""
+    """Takes up to `capacity` requests at once, in as many of the wanted processes as other transfers leave free.
 
-    def __init__(self, sizes: Sequence[int], timeout: float) -> None:
-        self._processes = sum(_free_processes.acquire(blocking=False) for _ in range(processes_for(sizes)))
-        self._size, self._timeout = max(1, self._processes), timeout
+    With `on_moved` it uses only threads, which can call that. Their few connections also suit a person's slow line, on
+    which a hundred parts at once would all take minutes, and all be lost with an interruption.
+    """
+
+    def __init__(self, sizes: Sequence[int], timeout: float, on_moved: OnMoved | None = None) -> None:
+        wanted = 0 if on_moved else processes_for(sizes)
+        self._processes = sum(_free_processes.acquire(blocking=False) for _ in range(wanted))
+        self._size, self._timeout, self._on_moved = max(1, self._processes), timeout, on_moved
         self._connections_each = _CONNECTIONS_EACH
-        self._has_small_files = self._processes > 0 and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
+        has_much_to_do = len(sizes) >= _FILES_PER_PROCESS if on_moved else self._processes > 0
+        self._has_small_files = has_much_to_do and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
         if self._has_small_files:
-            self._connections_each = max(_CONNECTIONS_EACH, _SMALL_FILE_CONNECTIONS // self._processes)
+            self._connections_each = max(_CONNECTIONS_EACH, _SMALL_FILE_CONNECTIONS // self._size)
         self.capacity = self._size * self._connections_each * (2 if self._has_small_files else 1)
         self._collected_at = 0.0
         self._workers: list[_Worker] = []
@@ -97,7 +104,8 @@ class Pool:
     def submit(self, number: int, request: SignedRequest) -> None:
         """Gives the request to the least busy worker. It is sent by the next `collect`."""
         if len(self._workers) < self._size:
-            self._workers.append(new := _Worker(self._processes > 0, self._connections_each, self._timeout))
+            new = _Worker(self._processes > 0, self._connections_each, self._timeout, self._on_moved)
+            self._workers.append(new)
             self._selector.register(new.channel, selectors.EVENT_READ, new)
         chosen = min(self._workers, key=lambda each: len(each.unanswered))
         chosen.unanswered.add(number)

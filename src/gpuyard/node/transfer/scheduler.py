@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from botocore.exceptions import HTTPClientError
 
 from gpuyard.node.transfer.endpoint import Endpoint, Request, error_in, is_transient
-from gpuyard.node.transfer.messages import NetworkError, Response, SignedRequest
+from gpuyard.node.transfer.messages import NetworkError, OnMoved, Response, SignedRequest
 from gpuyard.node.transfer.pool import Pool
 
 # The steps of one file's transfer. Each yields requests that may run at once, and gets their responses in order, or has
@@ -71,9 +71,10 @@ class Scheduler:
         sizes: Sequence[int],
         timeouts: Timeouts,
         report: Callable[[int, str | Exception], None],
+        on_moved: OnMoved | None = None,
     ) -> None:
         self._endpoint, self._timeouts, self._report = endpoint, timeouts, report
-        self._pool = Pool(sizes, timeouts.silence)
+        self._pool = Pool(sizes, timeouts.silence, on_moved)
         self._files: dict[int, _File] = {}
         self._ready: deque[_File] = deque()
         self._calls: dict[int, _Call] = {}
@@ -177,6 +178,8 @@ class Scheduler:
             )
         else:
             self._succeeded_at = time.monotonic()
+            if call.request.on_success:
+                call.request.on_success(outcome)
             self._finish(number, outcome)
 
     def _fail(self, number: int, error: Exception, *, may_retry: bool) -> None:

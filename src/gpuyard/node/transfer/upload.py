@@ -30,17 +30,27 @@ class Upload:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
+def checked_source(upload: Upload) -> Source:
+    """Returns the whole file as a request's body. Raises if it has changed, or is too large for S3."""
+    size, status = upload.stamp[0], _status_of(upload.file)
+    source = Source(str(upload.file.absolute()), upload.stamp, status.st_ino, 0, size)
+    source.check(status)
+    if size > MAX_OBJECT_BYTES:
+        raise ValueError(f"{upload.file} is larger than the 48.8 TiB that S3 allows. Save it as several files.")
+    return source
+
+
+def metadata_headers(metadata: Mapping[str, str]) -> dict[str, str]:
+    headers = {f"x-amz-meta-{name}": value for name, value in metadata.items()}
+    if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
+        raise ValueError(f"S3 takes only printable ASCII as metadata, and not {metadata!r}")
+    return headers
+
+
 def upload_steps(upload: Upload, unfinished: dict[str, str]) -> Steps:
     """Uploads the file. `unfinished` has the key of each multipart upload, by its id, until that is complete."""
     size, key = upload.stamp[0], upload.key
-    status = _status_of(upload.file)
-    source = Source(str(upload.file.absolute()), upload.stamp, status.st_ino, 0, size)
-    source.check(status)
-    headers = {f"x-amz-meta-{name}": value for name, value in upload.metadata.items()}
-    if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
-        raise ValueError(f"S3 takes only printable ASCII as metadata, and not {upload.metadata!r}")
-    if size > MAX_OBJECT_BYTES:
-        raise ValueError(f"{upload.file} is larger than the 48.8 TiB that S3 allows. Save it as several files.")
+    source, headers = checked_source(upload), metadata_headers(upload.metadata)
     if is_one_part(size):
         (stored,) = yield [Request("PutObject", key, headers=headers, body=source)]
         return stored.etag
@@ -59,7 +69,7 @@ def upload_steps(upload: Upload, unfinished: dict[str, str]) -> Steps:
         for number, (start, length) in enumerate(part_ranges(size), start=1)
     )
     source.check(_status_of(upload.file))
-    etag = yield from _completion_steps(key, upload_id, parts)
+    etag = yield from completion_steps(key, upload_id, parts)
     del unfinished[upload_id]
     return etag
 
@@ -77,7 +87,8 @@ def _status_of(file: Path) -> os.stat_result:
         raise FileChangedError(f"{file} is gone") from None
 
 
-def _completion_steps(key: str, upload_id: str, parts: Sequence[Response]) -> Steps:
+def completion_steps(key: str, upload_id: str, parts: Sequence[Response]) -> Steps:
+    """Completes a multipart upload, given the answers to all of its parts in order."""
     listed = "".join(
         f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(part.etag)}</ETag>"
         f"<ChecksumCRC32>{part.checksum}</ChecksumCRC32></Part>"

@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from gpuyard.node.transfer.connection import S3Connection
-from gpuyard.node.transfer.messages import Response, SignedRequest
+from gpuyard.node.transfer.messages import OnMoved, Response, SignedRequest
 
 # A thread that is still connecting cannot be interrupted, but it does nothing more once it has connected.
 _STOP_SECONDS = 0.5
@@ -42,7 +42,7 @@ def receive_messages(channel: socket.socket, buffer: bytearray) -> list[Any]:
     return messages
 
 
-def serve(channel: socket.socket, thread_count: int, timeout: float) -> None:
+def serve(channel: socket.socket, thread_count: int, timeout: float, on_moved: OnMoved | None = None) -> None:
     """Answers each list of (number, request) with (number, response or error), until the agent closes the channel."""
     requests: queue.SimpleQueue[tuple[int, SignedRequest] | None] = queue.SimpleQueue()
     threads: dict[threading.Thread, S3Connection] = {}
@@ -64,7 +64,7 @@ def serve(channel: socket.socket, thread_count: int, timeout: float) -> None:
             for numbered in (each for batch in receive_messages(channel, buffer) for each in batch):
                 requests.put(numbered)
                 if len(threads) < thread_count:
-                    connection = S3Connection(timeout)
+                    connection = S3Connection(timeout, on_moved)
                     thread = threading.Thread(target=work, args=[connection], name="transfer", daemon=True)
                     thread.start()
                     threads[thread] = connection
