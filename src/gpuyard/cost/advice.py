@@ -62,6 +62,13 @@ class Choice:
     # The cost is None if the price is unknown.
     usd: float | None
     as_of: str | None
+    # Whether the type is rarely to be had on demand.
+    scarce: bool
+
+
+def checkpoint_gib(task: Task) -> float:
+    """Returns the most that one checkpoint takes: the weights and the optimizer's state."""
+    return task.parameters * _STATE_BYTES[task.method] / _GIB
 
 
 def gpu_hours(task: Task, hardware: InstanceType, *, across_nodes: bool) -> float:
@@ -129,6 +136,7 @@ def _choice(task: Task, hardware: InstanceType) -> Choice | None:
         purchase="capacity-block" if each and not on_demand else "on-demand",
         usd=round(each.usd * nodes * paid_hours, 2) if each else None,
         as_of=each.as_of if each else None,
+        scarce=hardware.is_scarce,
     )
 
 

@@ -37,6 +37,11 @@ class InstanceType:
         return self.family not in ("p4d", "p4de", "g5")
 
     @property
+    def is_scarce(self) -> bool:
+        """Whether the type is rarely to be had on demand. EC2 sells Capacity Blocks for the sought-after ones."""
+        return self.capacity_blocks
+
+    @property
     def has_nvswitch(self) -> bool:
         return self.family.startswith("p") and self.gpus > 1
 

@@ -9,13 +9,15 @@ from typing import Annotated, Literal
 import typer
 
 from gpuyard.cli.arguments import AsJson, announce_new_profile, checked_hours, checked_quantity, checked_region
-from gpuyard.cli.output import print_json, show
+from gpuyard.cli.output import print_json, say, show
 from gpuyard.cli.reports.advice import advice_text
+from gpuyard.cli.reports.starter import starter_text
 from gpuyard.cost import advice
 from gpuyard.cost.advice import FORMULAS, Task
 from gpuyard.hardware.catalog import catalog
 from gpuyard.hardware.purchase import MAX_NODES
-from gpuyard.operations.init import write_starter
+from gpuyard.operations.init import lustre_gib_for, unique_name, write_starter
+from gpuyard.profile.starter import Starter
 from gpuyard.util.errors import InputError, OperationError
 from gpuyard.util.quantities import quantity_text
 
@@ -34,9 +36,14 @@ def advise(
     ] = None,
     region: Annotated[str, typer.Option(help="The region whose instance types and prices to use.")] = "us-east-1",
     write: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a profile for the cheapest choice.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="With --write, the cluster's name. By default one with a random ending.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the nodes that a model fits on, with the time, the cost and a parallelism, cheapest first."""
+    if name is not None and write is None:
+        raise InputError("--name has no effect without --write. Add --write FILE, or leave it out.")
     parameters = checked_quantity("--params", params, 1e6, 1e15, "70B")
     usual = advice.TOKENS_PER_PARAMETER * parameters if method == "full" else advice.LORA_TOKENS
     task = Task(
@@ -75,8 +82,7 @@ def advise(
     if write:
         # A Capacity Block must be bought before a profile can name it.
         best = next((each for each in choices if each.meets_deadline and each.purchase == "on-demand"), choices[0])
-        write_starter(
-            write, name="my-cluster", region=region, instance_type=best.instance_type, nodes=best.nodes, zone=None
-        )
-
+        lustre_gib = lustre_gib_for(advice.checkpoint_gib(task))
+        starter = Starter(name or unique_name(), region, best.instance_type, best.nodes, lustre_gib=lustre_gib)
+        say(f"\n{starter_text(write_starter(write, starter, best.hours))}")
         announce_new_profile(write)
