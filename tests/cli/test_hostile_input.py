@@ -41,6 +41,8 @@ WITH_ACCOUNT = {
     "sweep": {},
     "forward": {"cluster": "demo", "port": "8888", "local_port": "0"},
     "ssh-config": {"cluster": "demo"},
+    "cp": {"source": "train.py", "target": "demo:work/"},
+    "ls": {"place": "demo:work/"},
 }
 COMMANDS = typer.main.get_command(app.build_app()).commands
 
@@ -53,6 +55,7 @@ def is_plain(text):
 def gpuyard(monkeypatch, tmp_path, capsys):
     """Runs a command in this process, where a traceback fails the test, and answers no to every question."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_profile(tmp_path)
     (tmp_path / "train.py").write_text("")
 

@@ -20,6 +20,14 @@ def parse_quantity(text: str) -> float | None:
     return float(re.sub("[,_]", "", found[1]) + (found[2] or "")) * scale
 
 
+def size_text(size: float) -> str:
+    """Formats a number of bytes, as in `512 B` or `1.5 GiB`."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
 def quantity_text(number: float) -> str:
     for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if number >= scale:

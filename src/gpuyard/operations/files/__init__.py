@@ -1,0 +1,1 @@
+"""The parts of `gpuyard cp` and `gpuyard ls`."""

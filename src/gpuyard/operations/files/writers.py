@@ -1,0 +1,101 @@
+"""Keeps a copy in step with the others that write a cluster's files: live jobs, and Lustre's export and import."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+from gpuyard.cluster.handle import ClusterHandle
+from gpuyard.jobs.checkpoints import UNREADABLE, newest_checkpoint, writes_to_lustre
+from gpuyard.jobs.handover import EarlierRun, await_export
+from gpuyard.jobs.status import JobStatus
+from gpuyard.operations.files.cluster_files import ClusterFiles, job_name_of
+from gpuyard.operations.jobs import list_jobs
+from gpuyard.state.records import CLUSTER, LustreState
+from gpuyard.util.durations import MINUTE
+from gpuyard.util.errors import OperationError
+
+_POLL_SECONDS = 20
+_METRIC_TIMEOUT, _IMPORT_TIMEOUT = 5 * MINUTE, 30 * MINUTE
+# The nodes and SageMaker upload these themselves, so they never wait for Lustre.
+_NOT_FROM_LUSTRE = ("work/outputs/", "work/sagemaker/")
+
+
+def job_text(job: JobStatus) -> str:
+    return f"the job {job.name}" + (f" of {job.owner}" if job.owner else "")
+
+
+def live_jobs(cluster: ClusterHandle, names: Collection[str]) -> dict[str, str]:
+    """Returns a clause for each of these job names that is in use, or may be because a job's record is damaged."""
+    if not names:
+        return {}
+    found = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=False)
+    unknown = {
+        name: f"a job {name} may be running, since a record cannot be read" for name in names if found.unreadable
+    }
+    return unknown | {
+        job.name: f"{job_text(job)} is {job.state}" for job in found.jobs if job.is_live and job.name in names
+    }
+
+
+def before_reading(files: ClusterFiles, path: str, *, at_once: bool) -> None:
+    """Waits until Lustre has exported what the last job wrote, and warns of a live job whose files are on their way."""
+    cluster, folder = files.cluster, f"{path}/"
+    has_lustre, in_checkpoints = cluster.profile.storage.lustre is not None, folder.startswith("checkpoints/")
+    if folder.startswith(_NOT_FROM_LUSTRE) or not (has_lustre or in_checkpoints):
+        return
+    try:
+        jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=has_lustre).jobs
+    except UNREADABLE as error:
+        # The files matter most when the rest of the cluster is broken.
+        cluster.say(f"warning: the jobs cannot be read ({error}), so one may still be writing these files.")
+        return
+    jobs = [job for job in jobs if job.attempts and job_name_of(folder) in (None, job.name)]
+    ended = [job for job in jobs if not job.is_live and writes_to_lustre(cluster, job)]
+    if ended and not at_once:
+        try:
+            await_export(cluster, EarlierRun(max(ended, key=lambda job: job.ended_at or ""), None))
+        except OperationError as error:
+            raise OperationError(f"{error} Or give --now to copy what is in S3.") from None
+    for job in (job for job in jobs if job.is_live):
+        if writes_to_lustre(cluster, job):
+            complete = _complete_checkpoint(files, job) if in_checkpoints else ""
+            cluster.say(
+                f"warning: {job_text(job)} is {job.state}, and FSx exports what it writes file by file, so its newest "
+                f"files may be missing.{complete}"
+            )
+        elif in_checkpoints and job.pool is None:
+            cluster.say(
+                f"warning: {job_text(job)} is {job.state}, and SageMaker uploads its checkpoints file by file, so the "
+                "newest may be incomplete."
+            )
+        elif in_checkpoints:
+            cluster.say(f"The last commit is copied, because {job_text(job)} is still {job.state}.")
+
+
+def _complete_checkpoint(files: ClusterFiles, job: JobStatus) -> str:
+    with contextlib.suppress(*UNREADABLE):
+        if found := newest_checkpoint(files.store(job.name), files.cluster.clock, from_lustre=True):
+            return f" The newest checkpoint that S3 has in full is {found.name}."
+    return ""
+
+
+def await_import(cluster: ClusterHandle) -> None:
+    """Waits until Lustre has imported what was just copied, if nodes are up on which a job could start before that."""
+    if cluster.profile.storage.lustre is None or not any(each.desired for each in cluster.clients.groups.find_all()):
+        return
+    if (lustre := cluster.table.get_if_readable(LustreState, CLUSTER)) is None:
+        return
+    cluster.say("Waiting: Lustre is importing the files from S3. It goes on if you press Ctrl-C.")
+    copied_at = cluster.clock.now()
+    while True:
+        cluster.clock.sleep(_POLL_SECONDS)
+        now = cluster.clock.now()
+        age = cluster.clients.file_systems.import_queue_age(lustre.file_system_id, copied_at, now)
+        # The metric is a few minutes old, and other uploads may keep the queue from ever being empty.
+        if age is not None and (age == 0 or now - age > copied_at + _METRIC_TIMEOUT):
+            return
+        if now - copied_at > (_METRIC_TIMEOUT if age is None else _IMPORT_TIMEOUT):
+            reason = "FSx does not report its import queue" if age is None else "FSx is still importing"
+            cluster.say(f"warning: {reason}, so a job that starts now may not find all of the files.")
+            return
