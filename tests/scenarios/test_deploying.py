@@ -168,6 +168,6 @@ def test_an_installed_gpuyard_synthesizes_outside_the_checkout(tmp_path, source)
     run(environment / "bin/pip", "install", "-qq", requirement)
     shutil.rmtree(copy)
     gpuyard = environment / "bin/gpuyard"
-    run(gpuyard, "init", cwd=tmp_path)
+    run(gpuyard, "init", "--name", "training", cwd=tmp_path)
     assert "cdk.out/training-compute.template.json" in run(gpuyard, "synth", "cluster.yaml", cwd=tmp_path).stdout
     assert "optional extra" in run(gpuyard, "sandbox", "true", cwd=tmp_path, expect=2).stderr

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from gpuyard.aws.errors import is_from_aws
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.node.system import NodeError
 from gpuyard.operations.files.cluster_files import ClusterFiles, job_name_of
@@ -73,7 +74,12 @@ class Copy:
                     raise InputError(
                         "Both places are local. Write the one in a cluster with a colon, like cluster.yaml:work/data."
                     )
+        except NodeError as error:
+            raise OperationError(str(error)) from None
         except OSError as error:
+            # botocore's timeouts are OSErrors too.
+            if is_from_aws(error):
+                raise
             if is_disk_full(error):
                 raise OperationError("The disk is full. Make room, and run the same command to continue.") from None
             raise OperationError(f"Cannot write {error.filename or self.target}: {error.strerror or error}.") from None

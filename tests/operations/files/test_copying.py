@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, ConnectTimeoutError
 
 from gpuyard.operations.files import copying, steps
+from gpuyard.operations.files.cluster_files import ClusterFiles
 from gpuyard.operations.files.download import Download
 from gpuyard.operations.files.journal import open_journal
 from gpuyard.profile.model import Dataset
@@ -184,6 +185,14 @@ def test_a_copy_stops_when_everything_fails(shell, requests, monkeypatch):
     requests.before = deny
     said = shell.cp("many", "c:work/", expect=1)
     assert (said.count("AWS denied PutObject"), "2 more files" in said, "after 12 failures" in said) == (10, True, True)
+
+
+def test_a_timeout_is_not_blamed_on_the_disk(shell, monkeypatch):
+    def time_out(*_):
+        raise ConnectTimeoutError(endpoint_url="s3")
+
+    monkeypatch.setattr(ClusterFiles, "file", time_out)
+    assert "AWS cannot be reached" in shell.cp("c:work/a", "a", expect=1)
 
 
 def test_too_many_files_are_refused(shell, monkeypatch):
