@@ -122,6 +122,16 @@ def test_files_that_equal_an_uncommitted_upload_reach_the_next_job(shell, disk):
     assert disk.restore() == FIRST | {"model": SECOND["model"]}
 
 
+def test_a_file_that_a_cut_off_commit_was_about_to_delete_can_be_brought_back(shell, disk, monkeypatch):
+    commit(shell, disk.store, FIRST)
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "_clean_up", lambda *_: None)
+        commit(shell, disk.store, SECOND)
+    write_files(HERE, FIRST)
+    shell.cp("step-1", "c:checkpoints/bytes/")
+    assert disk.restore() == FIRST | SECOND
+
+
 def test_a_file_that_the_script_has_deleted_from_your_own_bucket_can_be_brought_back(shell, disk):
     shell.configure(checkpoints=Checkpoints(prefix="p", bucket=shell.bucket))
     store = Store(disk.store.bucket, "p", "bytes", deletions=False)
