@@ -18,6 +18,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
+from werkzeug.exceptions import ClientDisconnected
 from werkzeug.serving import make_server
 
 from gpuyard.aws.clients import error_code, error_message
@@ -83,7 +84,11 @@ class Account:
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         request = Request(environ)
         request.max_form_memory_size = None
-        body = request.get_data()
+        try:
+            body = request.get_data()
+        except ClientDisconnected as error:
+            # An upload that is interrupted ends in the middle of a body.
+            return error(environ, start_response)
         response = self._emulate(request)
         if response is None:
             with self.context.moto_lock:

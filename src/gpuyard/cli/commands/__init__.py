@@ -8,5 +8,5 @@ PANELS = {
     "Offline": ("init", "validate", "schema", "synth", "cost", "advise", "sandbox"),
     "Against an account": ("preflight", "deploy", "status", "up", "park", "hold", "release", "destroy", "sweep"),
     "Jobs": ("run", "check", "jobs", "logs", "cancel"),
-    "Nodes and files": ("shell", "forward", "ssh-config"),
+    "Nodes and files": ("shell", "forward", "ssh-config", "cp", "ls"),
 }

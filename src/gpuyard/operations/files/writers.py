@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.jobs.checkpoints import UNREADABLE, newest_checkpoint, writes_to_lustre
+from gpuyard.jobs.client import History
 from gpuyard.jobs.handover import EarlierRun, await_export
 from gpuyard.jobs.status import JobStatus
 from gpuyard.operations.files.cluster_files import ClusterFiles, job_name_of
@@ -16,25 +17,22 @@ from gpuyard.util.durations import MINUTE
 from gpuyard.util.errors import OperationError
 
 _POLL_SECONDS = 20
+_LATEST_JOBS = 20
 _METRIC_TIMEOUT, _IMPORT_TIMEOUT = 5 * MINUTE, 30 * MINUTE
 # The nodes and SageMaker upload these themselves, so they never wait for Lustre.
 _NOT_FROM_LUSTRE = ("work/outputs/", "work/sagemaker/")
-
-
-def job_text(job: JobStatus) -> str:
-    return f"the job {job.name}" + (f" of {job.owner}" if job.owner else "")
 
 
 def live_jobs(cluster: ClusterHandle, names: Collection[str]) -> dict[str, str]:
     """Returns a clause for each of these job names that is in use, or may be because a job's record is damaged."""
     if not names:
         return {}
-    found = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=False)
+    found = list_jobs(cluster, cluster.table.control(), cluster.clock.now())
     unknown = {
         name: f"a job {name} may be running, since a record cannot be read" for name in names if found.unreadable
     }
     return unknown | {
-        job.name: f"{job_text(job)} is {job.state}" for job in found.jobs if job.is_live and job.name in names
+        job.name: f"the job {job.title} is {job.state}" for job in found.jobs if job.is_live and job.name in names
     }
 
 
@@ -45,7 +43,9 @@ def before_reading(files: ClusterFiles, path: str, *, at_once: bool) -> None:
     if folder.startswith(_NOT_FROM_LUSTRE) or not (has_lustre or in_checkpoints):
         return
     try:
-        jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), with_history=has_lustre).jobs
+        # Of the past jobs, only the last one that has written there matters.
+        history = History(name_or_id=name) if (name := job_name_of(folder)) else History(latest=_LATEST_JOBS)
+        jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), history if has_lustre else None).jobs
     except UNREADABLE as error:
         # The files matter most when the rest of the cluster is broken.
         cluster.say(f"warning: the jobs cannot be read ({error}), so one may still be writing these files.")
@@ -61,16 +61,16 @@ def before_reading(files: ClusterFiles, path: str, *, at_once: bool) -> None:
         if writes_to_lustre(cluster, job):
             complete = _complete_checkpoint(files, job) if in_checkpoints else ""
             cluster.say(
-                f"warning: {job_text(job)} is {job.state}, and FSx exports what it writes file by file, so its newest "
-                f"files may be missing.{complete}"
+                f"warning: the job {job.title} is {job.state}, and FSx exports what it writes file by file, so its "
+                f"newest files may be missing.{complete}"
             )
         elif in_checkpoints and job.pool is None:
             cluster.say(
-                f"warning: {job_text(job)} is {job.state}, and SageMaker uploads its checkpoints file by file, so the "
-                "newest may be incomplete."
+                f"warning: the job {job.title} is {job.state}, and SageMaker uploads its checkpoints file by file, "
+                "so the newest may be incomplete."
             )
         elif in_checkpoints:
-            cluster.say(f"The last commit is copied, because {job_text(job)} is still {job.state}.")
+            cluster.say(f"The last commit is copied, because the job {job.title} is still {job.state}.")
 
 
 def _complete_checkpoint(files: ClusterFiles, job: JobStatus) -> str:

@@ -246,16 +246,18 @@ class Fsx:
         return 1 + (time.time() - since) * self._context.clock.pace
 
     def _report_queues(self) -> None:
-        """Publishes the age of each file system's automatic export queue to CloudWatch."""
+        """Publishes the age of each file system's automatic export and import queues to CloudWatch."""
         self._sync()
         for identifier, file_system in list(self._file_systems.items()):
-            if any(_events(association, "AutoExportPolicy") for association in self._associations_of(identifier)):
-                dimensions = {"FileSystemId": identifier, "Publisher": "AutoExport"}
+            for publisher, seconds in (("AutoExport", self._stalled_for(identifier)), ("AutoImport", 0)):
+                if not any(_events(each, f"{publisher}Policy") for each in self._associations_of(identifier)):
+                    continue
+                dimensions = {"FileSystemId": identifier, "Publisher": publisher}
                 age = {
                     "MetricName": "AgeOfOldestQueuedMessage",
                     "Dimensions": [{"Name": name, "Value": value} for name, value in dimensions.items()],
                     "Timestamp": self._context.clock.now(),
-                    "Value": self._stalled_for(identifier),
+                    "Value": seconds,
                 }
                 cloudwatch = self._context.client("cloudwatch", file_system["ResourceARN"].split(":")[3])
                 cloudwatch.put_metric_data(Namespace="AWS/FSx", MetricData=[age])
