@@ -15,6 +15,7 @@ ROLE = "arn:aws:sts::123456789012:assumed-role"
         (f"{ROLE}/AWSReservedSSO_Research_0123456789abcdef/ana@example.com", "ana@example.com"),
         (f"{ROLE}/Research/botocore-session-1798723427", "Research"),
         (f"{ROLE}/Research/1798723427000000000", "Research"),
+        (f"{ROLE}/AWSReservedSSO_Research_0123456789abcdef/4021300001", "4021300001"),
         (f"{ROLE}/Research/40213", "40213"),
         ("arn:aws:sts::123456789012:federated-user/ana", "ana"),
         ("arn:aws:iam::123456789012:root", "root"),

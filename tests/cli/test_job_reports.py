@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpuyard.cli.reports.jobs import JOBS_SHOWN, jobs_text, owners_text
 from gpuyard.jobs.client import IdleCost
 from gpuyard.jobs.owners import cost_by_owner
-from gpuyard.jobs.status import JobStatus, SafeCheckpoint, find_job
+from gpuyard.jobs.status import FirstFailure, JobStatus, SafeCheckpoint, find_job
 from gpuyard.util.clock import iso_time
 
 NOW = 1799020800
@@ -76,6 +76,14 @@ def test_a_long_queue_does_not_push_the_past_jobs_out_of_the_table():
 
 def test_without_a_name_a_command_means_the_running_job_and_not_its_queue():
     assert (find_job(DAY, None).name, find_job([DAY[0], DAY[-1]], None).name) == ("llama-70b", "eval")
+
+
+def test_a_job_that_has_ended_in_the_queue_took_no_time_and_is_not_the_latest():
+    failed = job("failed", 9, state="failed", failure=FirstFailure(0, "i-1", 1, ["out of memory"]))
+    withdrawn = job("withdrawn", 2, state="cancelled", attempts=0, cost_usd=0)
+    jobs = [failed, replace(withdrawn, dequeued_at=withdrawn.ended_at)]
+    lines = jobs_text(jobs, NOW).splitlines()
+    assert (lines[2].split()[-1], lines[-1], find_job(jobs, None)) == ("2h", "  out of memory", failed)
 
 
 def test_the_totals_have_idle_time_as_a_line_and_say_what_is_only_a_lower_bound():

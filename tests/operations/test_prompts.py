@@ -91,7 +91,7 @@ def test_deploy_does_not_delete_a_pool_that_got_a_job_meanwhile(handle, meanwhil
 
 def test_park_does_not_stop_a_job_that_it_did_not_name(handle, meanwhile):
     meanwhile(lambda: submit(handle))
-    with pytest.raises(OvertakenError, match="The job bytes was submitted to main meanwhile"):
+    with pytest.raises(OvertakenError, match="The job bytes has got the pool main meanwhile"):
         park(handle.profile.name, now=True)
     assert sizes(handle)["main"] == 2
 

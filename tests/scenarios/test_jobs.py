@@ -156,6 +156,20 @@ def test_the_cap_lets_the_script_save_and_then_stops_the_job(sandbox, tmp_path):
 
 
 @full
+@pytest.mark.parametrize("sandbox", [10], indirect=True)
+def test_the_node_that_a_smaller_job_leaves_unused_is_terminated_and_the_job_goes_on(sandbox, tmp_path):
+    yard = Yard(sandbox, 2, teardown={"idle_after": "8m"})
+    eventually(lambda: yard.status("demo")["pools"][0]["ready"] == 2)
+    command = ("--", "bash", "-c", "echo begun; sleep 600")
+    assert "idle for 8m" in yard.run(script(tmp_path / "job", ""), "--detach", "--nodes", 1, *command).stderr
+    yard.await_output("begun")
+    (node := yard.node(0)).joinpath("sandbox/load").write_text("97")
+    patiently(lambda: yard.nodes == [node])
+    assert [group.desired for group in yard.clients.groups.find_all()] == [1]
+    assert (yard.job.state, yard.job.attempts) == ("running", 1)
+
+
+@full
 def test_nccl_over_tcp_is_said_in_the_output_the_report_and_an_alert(sandbox, tmp_path):
     yard = Yard(sandbox, 2)
     folder = script(

@@ -55,6 +55,7 @@ def test_random_histories(first):
     assert sum(each.turns for each in queues) > 50
     assert any(each.wakes for each in queues)
     assert any(each.withdrawn for each in queues)
+    assert any(world.removed for world in worlds)
 
 
 def assert_some_history_fails(histories=QUICK_HISTORIES):

@@ -136,6 +136,12 @@ class Groups:
                 ProtectedFromScaleIn=False,
             )
 
+    def remove_node(self, node: str) -> None:
+        """Terminates an instance, and makes its group smaller by one."""
+        self.aws.autoscaling.terminate_instance_in_auto_scaling_group(
+            InstanceId=node, ShouldDecrementDesiredCapacity=True
+        )
+
     def replace_node(self, node: str) -> None:
         """Terminates an instance, so that Auto Scaling launches another."""
         self.aws.autoscaling.terminate_instance_in_auto_scaling_group(

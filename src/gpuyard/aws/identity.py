@@ -13,7 +13,8 @@ _MADE_UP_SESSION_NAME = re.compile(r"((botocore-session|AWS-CLI-session|aws-sdk-
 def person_of(arn: str) -> str:
     """Returns an IAM user's name, or a role session's name, which IAM Identity Center sets to the user's."""
     kind, *path = arn.split(":", 5)[5].split("/")
-    if kind == "assumed-role" and _MADE_UP_SESSION_NAME.fullmatch(path[-1]):
+    is_single_sign_on = kind == "assumed-role" and path[0].startswith("AWSReservedSSO_")
+    if kind == "assumed-role" and not is_single_sign_on and _MADE_UP_SESSION_NAME.fullmatch(path[-1]):
         return path[0]
     return path[-1] if path else kind
 

@@ -86,7 +86,7 @@ class JobStatus:
     cost_usd: float | None = None
     # The job's place in its pool's queue, from 1, or None if it is not waiting for its turn.
     place: int | None = None
-    # When the job got its turn, if it has waited in the queue.
+    # When the job left the queue, if it has waited there.
     dequeued_at: str | None = None
     # Whether the job has cost more than `cost_usd`, because only a lower bound of its price is known.
     cost_is_lower_bound: bool = False
@@ -99,6 +99,13 @@ class JobStatus:
     def title(self) -> str:
         """The job's name and its owner's, for messages."""
         return titled(self.name, self.owner)
+
+    @property
+    def has_had_turn(self) -> bool:
+        """False for a job that waits in a queue, or has ended there."""
+        return self.place is None and (
+            self.dequeued_at is None or self.dequeued_at != self.ended_at or self.attempts > 0
+        )
 
     @property
     def order(self) -> tuple[int, str, bool, str]:
@@ -131,7 +138,7 @@ def find_job(jobs: list[JobStatus], wanted: str | None) -> JobStatus:
     if wanted is None and len(live) > 1:
         raise InputError(f"Name the job: {listing(each.name for each in live)}.")
     if wanted is None:
-        return (live or jobs)[-1]
+        return (live or [each for each in jobs if each.has_had_turn] or jobs)[-1]
     if found := [each for each in jobs if wanted in (each.id, each.name)]:
         return found[-1]
     guess = nearest(wanted, (each.name for each in jobs))

@@ -37,7 +37,7 @@ def park_cluster(aws: Aws, name: str, only_pool: str | None, clock: Clock, user:
             grace = duration_text(cluster.policy.checkpoint_grace)
             user.confirm(_question(pools, "at once" if at_once else f"within {grace}"))
             has_agreed = True
-        known_jobs = None if user.assumes_yes else [job.id for job in jobs]
+        known_jobs = None if user.assumes_yes else [job.id for job in jobs if not job.is_queued]
         park_pools(cluster, pools, at_once=at_once, everything=only_pool is None, known_jobs=known_jobs)
     except (InputError, DeclinedError, OvertakenError):
         raise
@@ -78,9 +78,9 @@ def park_pools(
     """
     with cluster.commands() as commands:
         for job in commands.workload(pools_only=True).jobs:
-            if known_jobs is not None and job.pool in pools and job.id not in known_jobs:
+            if known_jobs is not None and job.pool in pools and not job.is_queued and job.id not in known_jobs:
                 raise OvertakenError(
-                    f"The job {job.title} was submitted to {job.pool} meanwhile, so nothing was changed. "
+                    f"The job {job.title} has got the pool {job.pool} meanwhile, so nothing was changed. "
                     "Repeat this command to stop that too."
                 )
         commands.park(pools, at_once=at_once)

@@ -125,10 +125,17 @@ class Job(Record):
     # What the job's nodes have cost, or None if that is not counted. It is 0 until the job is moved into the history,
     # because the pool's meter has the running total.
     cost_usd: float | None = None
-    # With `--nodes`: how many nodes the job would have got without it. A later job gets that many again.
-    pool_nodes: int | None = None
-    # When the job got its turn, if it has waited in the queue.
+    # Whether `nodes` was given with `--nodes`.
+    has_own_size: bool = False
+    # When the job left the queue, if it has waited there.
     dequeued_at: float | None = None
+    # Whether the job has failed because its pool gave it no healthy nodes, and so never began.
+    blames_pool: bool = False
+
+    @property
+    def may_use_part_of_pool(self) -> bool:
+        """Whether the job's size was not simply the pool's. The pool's size then follows the job's."""
+        return self.has_own_size or self.dequeued_at is not None
 
 
 @dataclass(frozen=True)

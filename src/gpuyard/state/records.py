@@ -154,6 +154,8 @@ class PoolState(Record):
     awaits_import: bool = False
     # When `up` or `run` last set the pool's size, since it was started.
     sized_at: float = 0
+    # The size that `up` has given the pool since it was started, or 0. Jobs that use fewer nodes leave it as it is.
+    up_nodes: int = 0
 
     def started(self, now: float, reason: str) -> PoolState:
         return replace(self._reset("up", now, reason, None), up_since=now, short_since=now)

@@ -147,14 +147,25 @@ class Commands:
             )
         return None
 
-    def up(self, sizes: Mapping[str, int]) -> list[str]:
-        """Starts or resizes each pool to its number of nodes, and returns a line about each for the user."""
+    def _repair_jobs(self) -> None:
+        for kind in self.schedulers:
+            kind(self.clients, self.records, self.now).repair()
+
+    def up(self, sizes: Mapping[str, int], *, for_job: bool = False) -> list[str]:
+        """Starts or resizes each pool to its number of nodes, and returns a line about each for the user.
+
+        With `for_job`, a later job does not take that number for the size of the whole pool.
+        """
         if (release := self.records.get(Release, CLUSTER)) and release.under_way:
             raise NotYetError("a release is under way")
         self.require_no_other_operation()
+        self._repair_jobs()
         for job in self.workload(pools_only=True).jobs:
             if job.pool and sizes.get(job.pool, job.nodes) < job.nodes:
-                raise OperationError(f"The job {job.title} needs {job.nodes} nodes of {job.pool}. Cancel it first.")
+                raise OperationError(
+                    f"The job {job.title} needs {job.nodes} nodes of {job.pool}. Cancel it first, or give `gpuyard up` "
+                    "a profile with that many."
+                )
         pools, refused = [], []
         for pool in sizes:
             if pool not in self.groups or (settings := self.records.get(PoolSettings, pool)) is None:
@@ -172,12 +183,12 @@ class Commands:
         if any(not settings.prepaid for settings in pools):
             require_room_under_cap(self.policy, self.records, self.now)
         # A pool that cannot start does not prevent the others from starting.
-        started = [self._start(settings, sizes[settings.name]) for settings in pools]
+        started = [self._start(settings, sizes[settings.name], for_job=for_job) for settings in pools]
         if refused:
             raise OperationError("\n".join([*started, *refused]))
         return started
 
-    def _start(self, settings: PoolSettings, nodes: int) -> str:
+    def _start(self, settings: PoolSettings, nodes: int, *, for_job: bool) -> str:
         pool, state, group = settings.name, self._state(settings.name), self.groups[settings.name]
         if (
             settings.purchase == "capacity-block"
@@ -194,7 +205,7 @@ class Commands:
                 state = replace(state, short_since=self.now, grown_at=self.now)
         # A command that has slept since it took the lease must not restart the timers of a pool that it cannot start.
         self.lease.require()
-        self.records.save(replace(state, sized_at=self.now))
+        self.records.save(replace(state, sized_at=self.now, up_nodes=state.up_nodes if for_job else nodes))
         self.lease.require()
         self.clients.groups.resize(group, nodes)
         return f"{pool} has asked for {count(nodes, 'node')}."
@@ -202,6 +213,7 @@ class Commands:
     def park(self, pools: Collection[str], *, at_once: bool = False) -> None:
         """Asks the pools' nodes to save their work, so that a pass can park them. `at_once` gives no grace period."""
         deadline = self.now + (0 if at_once else self.policy.checkpoint_grace)
+        self._repair_jobs()
         for pool in pools:
             state = self._state(pool)
             # Take over the stop of an unused pool, because a later hold or a queued job would undo that, but not this.

@@ -108,6 +108,10 @@ class Scheduler(ABC):
         which end only what jobs have left behind.
         """
 
+    def repair(self) -> None:
+        """Rewrites a damaged record that can be put together from others. `up` and `park` call this alone."""
+        return
+
 
 SchedulerTypes = Sequence[type[Scheduler]]
 

@@ -14,6 +14,7 @@ class LiveJob:
 
     id: str
     name: str
+    # The fewest nodes on which it can run.
     nodes: int
     # Where it runs, for messages: "the pool train" or "SageMaker".
     place: str

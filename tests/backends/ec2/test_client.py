@@ -116,9 +116,9 @@ def test_jobs_of_two_people_wait_in_turn_and_each_command_says_whose_they_are(ya
     assert wanted_job(handle, "second").place == 1
     start_pools(handle, {"a": 2})
     handle.reconcile()
-    states = {job.name: (job.state, job.place, job.dequeued_at is not None) for job in all_jobs(handle)}
+    states = {job.name: (job.state, job.place, job.has_had_turn) for job in all_jobs(handle)}
     assert [states[name] for name in ("first", "second", "third")] == [
-        ("cancelled", None, False),
+        ("cancelled", None, True),
         ("waiting", None, True),
         ("cancelled", None, False),
     ]

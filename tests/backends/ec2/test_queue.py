@@ -126,7 +126,7 @@ def test_after_a_limit_or_a_manual_park_the_queue_waits_for_up_and_holds_up_the_
     world.policy = replace(world.policy, monthly_cap_usd=None)
     minutes(world, 1500)
     assert (pool.desired, world.queues.turns, set(world.stacks)) == (0, 0, {"compute"})
-    assert len(alerts(world, "has 1 job of ben in its queue, and stays parked")) == 2
+    assert len(alerts(world, "has 1 job of ben in its queue, which waits for a person")) == 2
     with pytest.raises(OperationError, match=r"job-2 \(run by ben\) has not ended"):
         world.ask("release")
     command(world, "up", {"main": 4})
@@ -142,7 +142,7 @@ def test_a_pool_that_was_parked_as_idle_is_not_woken_at_the_cap():
         minutes(world, 1)
     world.policy = replace(world.policy, monthly_cap_usd=10)
     minutes(world, 30)
-    assert (pool.desired, len(alerts(world, "stays parked: the monthly cap is reached"))) == (0, 1)
+    assert (pool.desired, len(alerts(world, "waits for a person: the monthly cap is reached"))) == (0, 1)
 
 
 def test_a_release_names_every_job_in_the_order_in_which_to_cancel_them():
@@ -207,7 +207,7 @@ def test_a_size_that_up_has_given_stays_the_pools_size():
     run(world, 1, nodes=1)
     minutes(world, 4)
     command(world, "up", {"main": 2})
-    assert (run(world, 1, nodes=1).pool_nodes, run(world, 1).nodes, pool.desired) == (2, 2, 2)
+    assert (run(world, 1, nodes=1).nodes, run(world, 1).nodes, pool.desired) == (1, 2, 2)
 
 
 def test_more_nodes_than_the_pool_has_are_refused_and_so_is_a_pool_too_small_for_its_queue():
@@ -215,8 +215,94 @@ def test_more_nodes_than_the_pool_has_are_refused_and_so_is_a_pool_too_small_for
     assert "has 4 nodes, and the job asks for 5" in command(world, "run", "main", 3, False, {"nodes": 5}).outcome
     assert pool.desired == 0
     run(world, 3, nodes=1)
-    run(world, 3)
+    run(world, 3, nodes=4)
     assert "job-3 needs 4 nodes" in command(world, "up", {"main": 2}).outcome
+
+
+def test_a_queued_job_without_nodes_gets_the_pool_as_it_is_at_its_turn_but_no_more_than_it_was_shown():
+    world, pool = cluster()
+    command(world, "up", {"main": 5})
+    run(world, 30)
+    run(world, 1)
+    command(world, "park", ["main"])
+    assert command(world, "up", {"main": 3}).outcome == "done"
+    run(world, 1)
+    minutes(world, 1)
+    assert world.record(Job, "main").nodes == 3
+    command(world, "up", {"main": 4})
+    minutes(world, 4)
+    assert (world.queues.turns, world.record(Job, "main").nodes, pool.desired) == (2, 3, 4)
+
+
+def test_a_job_after_one_with_nodes_gets_the_size_of_todays_profile():
+    world, pool = cluster()
+    run(world, 1, nodes=1)
+    minutes(world, 4)
+    world.put(settings := replace(pool.settings, nodes=2))
+    pool.settings = settings
+    assert run(world, 1).nodes == 2
+
+
+def test_the_nodes_that_a_smaller_job_leaves_over_go_when_they_are_idle_and_come_back_for_the_next():
+    world, pool = cluster()
+    run(world, 2)
+    run(world, 40, nodes=1)
+    run(world, 2)
+    minutes(world, 3)
+    busy, silent = pool.nodes[1:3]
+    silent.silent = True
+    for _ in range(15):
+        busy.worked_at = world.time
+        minutes(world, 1)
+    assert (world.removed, pool.desired) == (["i-4"], 3)
+    silent.silent = False
+    minutes(world, 11)
+    assert pool.desired == 1
+    minutes(world, 20)
+    assert (outcomes(world), world.record(Job, "main").nodes) == (["succeeded"] * 3, 4)
+
+
+@pytest.mark.parametrize("limits", [{"idle_after": None}, {"dry_run": True}, {}], ids=["never", "dry run", "held"])
+def test_unused_nodes_stay_when_an_idle_pool_would(limits):
+    world, pool = cluster(**limits)
+    command(world, "up", {"main": 4})
+    run(world, 60, nodes=1)
+    limits or command(world, "hold", ["main"], 3600)
+    minutes(world, 50)
+    assert pool.desired == 4
+
+
+def test_nodes_that_up_adds_under_an_ordinary_job_stay():
+    world, pool = cluster()
+    run(world, 60)
+    command(world, "up", {"main": 6})
+    minutes(world, 50)
+    assert pool.desired == 6
+
+
+def test_a_pool_whose_nodes_all_fail_does_not_fail_its_whole_queue():
+    world, pool = cluster(nodes=1)
+    pool.boots_broken = True
+    for _ in range(3):
+        run(world, 2)
+    minutes(world, 120)
+    assert (outcomes(world), world.queues.turns, pool.desired) == (["failed"], 0, 0)
+    assert len(alerts(world, "waits for a person: the last job has failed because the pool's nodes did")) == 1
+    pool.boots_broken = False
+    command(world, "up", {"main": 1})
+    minutes(world, 10)
+    assert outcomes(world) == ["failed", "succeeded", "succeeded"]
+
+
+def test_a_park_does_not_stop_a_job_that_was_said_to_wait():
+    world, pool = cluster()
+    first = run(world, 2)
+    run(world, 30)
+    minutes(world, 5)
+    assert "job-2 has got the pool main meanwhile" in command(world, "park", ["main"], [first.id]).outcome
+    run(world, 30)
+    assert command(world, "park", ["main"], [world.record(Job, "main").id]).outcome == "done"
+    assert (pool.desired, len(world.record(Queue, "main").entries)) == (0, 1)
 
 
 def test_a_queue_ends_with_its_pool():
@@ -227,6 +313,7 @@ def test_a_queue_ends_with_its_pool():
     world.minutes(2)
     assert [job.result.reason for job in world.past(PastJob)] == ["its pool was deleted"]
     assert world.workload().is_idle
+    assert len(alerts(world, "was deleted, so these jobs never ran: job-2.")) == 1
 
 
 def test_a_damaged_job_does_not_hold_up_those_behind_it():
@@ -239,7 +326,8 @@ def test_a_damaged_job_does_not_hold_up_those_behind_it():
     assert world.history[f"queued-job/{second.id}"] is DAMAGED
 
 
-def test_a_damaged_queue_holds_up_the_release_and_is_put_together_by_the_next_command():
+@pytest.mark.parametrize("verb", ["run", "up"])
+def test_a_damaged_queue_holds_up_the_release_and_is_put_together_by_the_next_command(verb):
     world, _ = cluster()
     jobs = [run(world, 2)]
     for _ in range(2):
@@ -248,7 +336,10 @@ def test_a_damaged_queue_holds_up_the_release_and_is_put_together_by_the_next_co
     world.stored["awaiting-pool/main"] = DAMAGED
     assert "the queue of main" in world.minutes(90).errors[0]
     assert set(world.stacks) == {"compute"}
-    jobs.append(run(world, 2))
+    if verb == "run":
+        jobs.append(run(world, 2))
+    else:
+        command(world, "up", {"main": 4})
     minutes(world, 15)
     assert world.queues.started == [job.id for job in jobs]
 
@@ -276,13 +367,13 @@ def costs(world):
 def test_the_jobs_and_idle_time_add_up_to_what_the_nodes_have_cost():
     world, _ = cluster()
     run(world, 5)
-    run(world, 10, nodes=1)
+    run(world, 9, nodes=1)
     run(world, 3, nodes=2)
     minutes(world, 40)
     jobs, meter = costs(world)
     # A node costs a dollar a minute. The first job also pays for the boot, and gets a minute's work out of that.
-    assert jobs == pytest.approx([4 * 5, 1 * 10, 2 * 3])
-    assert meter.idle_usd == pytest.approx(3 * 10 + 2 * 3 + 4 * 11)
+    assert jobs == pytest.approx([4 * 5, 1 * 9, 2 * 3])
+    assert meter.idle_usd == pytest.approx(3 * 9 + 2 * 3 + 4 * 11)
     assert sum(jobs) + meter.idle_usd == pytest.approx(world.spent) == world.record(Spend).usd
 
 
@@ -301,6 +392,16 @@ def test_an_unknown_price_gives_an_unknown_cost():
     world, _ = cluster(node_usd=None)
     run(world, 2)
     minutes(world, 8)
+    jobs, meter = costs(world)
+    assert (jobs, meter.idle_is_lower_bound) == ([None], True)
+
+
+def test_a_damaged_meter_leaves_the_cost_unknown_and_not_too_low():
+    world, _ = cluster()
+    run(world, 20)
+    minutes(world, 8)
+    world.stored["meter/main"] = DAMAGED
+    minutes(world, 2)
     jobs, meter = costs(world)
     assert (jobs, meter.idle_is_lower_bound) == ([None], True)
 

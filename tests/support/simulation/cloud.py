@@ -21,7 +21,7 @@ from gpuyard.state.table import ConflictError, Records, UnreadableRecordError
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import REVISION_OUTPUT, ClusterId
-from tests.support.simulation.judge import judge_deletion, judge_park, judge_start, judge_wake, require
+from tests.support.simulation.judge import judge_deletion, judge_park, judge_removal, judge_start, judge_wake, require
 from tests.support.simulation.parts import EVENTS
 
 DAMAGED = object()
@@ -115,6 +115,7 @@ class SimulatedCloud:
                 resize=self.resize,
                 launch_failure=self.launch_failure,
                 replace_node=self.replace_node,
+                remove_node=self.remove_node,
             ),
             instances=self,
             reservations=SimpleNamespace(find=self.block),
@@ -180,6 +181,19 @@ class SimulatedCloud:
         self.world.replaced.append(node)
         for pool in self.world.pools.values():
             pool.nodes = [each for each in pool.nodes if each.id != node]
+
+    @change
+    def remove_node(self, node):
+        for pool in self.world.pools.values():
+            for removed in [each for each in pool.nodes if each.id == node]:
+                judge_removal(self.world, pool, removed)
+                pool.nodes.remove(removed)
+                pool.desired -= 1
+                self.world.removed.append(node)
+
+    @aws_call
+    def job_nodes(self, job_id):
+        return self.world.rosters.get(job_id, [])
 
     @aws_call
     def groups(self):

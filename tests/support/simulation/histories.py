@@ -126,6 +126,10 @@ class History:
         world = self.world
         for pool in world.pools.values():
             pool.working, pool.job_minutes = False, pool.job_minutes and 0
+        # The jobs that wait end at once too, which takes a pass for each.
+        world.queues.minutes = dict.fromkeys(world.queues.minutes, 0)
+        for _ in range(2 * sum(map(len, world.queues.waiting.values()))):
+            world.minutes(1)
         until = world.time + NEGLECT
         while world.time < until and any(pool.desired for pool in world.pools.values()):
             world.tick(NEGLECT_STEP)
@@ -223,7 +227,7 @@ class History:
         wishes = [
             *[("up", {name: pool.settings.nodes})] * 3,
             *[("run", name, self.dice.randint(2, 10), self.happens(0.4), {"nodes": nodes})] * 3,
-            *[("run", name, self.dice.randint(1, 4), self.happens(0.4), {"nodes": nodes, "may_queue": True})]
+            *[("run", name, self.dice.choice((1, 2, 3, 14)), self.happens(0.4), {"nodes": nodes, "may_queue": True})]
             * self.queueing,
             *[("cancel", job.id) for job in self.world.queues.waiting.get(name, [])],
             *[("hold", [name], 60 * self.dice.randint(2, 12))] * 3,

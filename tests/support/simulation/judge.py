@@ -90,6 +90,16 @@ def judge_park(world, pool):
     require(not is_warm(world), "a pool was parked inside keep_warm")
 
 
+def judge_removal(world, pool, node):
+    """Judges the termination of a node that a smaller job has left over."""
+    policy, job, at = world.policy, world.record(Job, pool.settings.name), world.actor.leased_at
+    require(node.id not in world.rosters[job.id], "a node was taken from its job")
+    require(pool.desired > job.nodes, "a pool was made too small for its job")
+    require(policy.idle_after and at >= (node.worked_at or 0) + policy.idle_after, "a node that works was removed")
+    require(not (policy.dry_run or is_prepaid(pool) or is_warm(world)), "a node was removed that is to be kept")
+    require(at >= pool.hold_until, "a held node was removed")
+
+
 def judge_wake(world, pool, nodes):
     if pool.awaits_import and not pool.parked_manually:
         return

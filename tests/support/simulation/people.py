@@ -88,6 +88,8 @@ class Person(Actor):
                 handle.hold(pools, seconds)
             case ("park", pools):
                 park_pools(handle, pools, at_once=False)
+            case ("park", pools, known_jobs):
+                park_pools(handle, pools, at_once=False, known_jobs=known_jobs)
             case ("release",):
                 release_and_wait(handle, ReleaseOptions())
             case ("run", name, _, park, options):

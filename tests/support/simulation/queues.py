@@ -70,7 +70,10 @@ class QueueJudge:
         world, first = self.world, self.first(pool)
         if first is None or world.live_job(pool) or pool.parked_manually:
             return False
-        require(nodes == first.nodes, "a queued job woke other nodes than it needs")
+        require(
+            nodes == first.nodes or (nodes < first.nodes and not first.has_own_size),
+            "a queued job woke other nodes than it needs",
+        )
         self.wakes += 1
         return not limit_passed(world, replace(pool, up_at=world.time), 120)
 
@@ -94,6 +97,7 @@ class QueueJudge:
         is_hindered = (
             world.policy.dry_run
             or world.people
+            or getattr(world.record(Job, name), "blames_pool", False)
             or not world.teardown_works
             or world.troubled_at >= world.time - 60
             or getattr(state, "stop", None)

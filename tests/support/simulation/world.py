@@ -60,6 +60,8 @@ class World:
         self.troubled_at = 0
         # The records of the table's history partition.
         self.history, self.queues = {}, QueueJudge(self)
+        # Each job's nodes, and the nodes that were terminated because a job had left them unused.
+        self.rosters, self.removed = {}, []
 
     # Setting up
 
@@ -163,26 +165,26 @@ class World:
             pool.fully_ready_at, pool.short_at = pool.fully_ready_at or self.time, None
         else:
             pool.short_at = pool.short_at or self.time
-        if (self._run_job(pool, len(ready)) or pool.working) and ready:
+        if (self._run_job(pool, ready) or pool.working) and ready:
             pool.worked_at = ready[0].worked_at = self.time
             ready[0].busy_periods.add(self.time // PERIOD * PERIOD)
         for node in pool.nodes:
             if node.ready_at <= self.time and not node.silent:
                 self.heartbeats[node.id] = self.report_of(pool, node)
 
-    def _run_job(self, pool, ready_nodes):
+    def _run_job(self, pool, ready):
         """Whether the pool's job has worked in this minute."""
         if pool.job_minutes is None or not (job := self.live_job(pool)):
             return False
         notice = self.record(PoolNotice, pool.settings.name)
-        runs = ready_nodes >= job.nodes and not (notice and notice.stop)
+        runs = len(ready) >= job.nodes and not (notice and notice.stop)
         progress = Progress(job.id, phase="running" if runs else "waiting")
         pool.job_minutes -= runs
-        if ready_nodes and job.cancel:
+        if ready and job.cancel:
             progress = replace(progress, result=progress.ending("cancelled", CANCELLED, self.time))
         elif pool.job_minutes <= 0:
             progress = replace(progress, result=progress.ending("succeeded", "every rank ended with 0", self.time))
-        self.progress[job.id] = progress
+        self.progress[job.id], self.rosters[job.id] = progress, [node.id for node in ready[: job.nodes]]
         return runs
 
     def report_of(self, pool, node):

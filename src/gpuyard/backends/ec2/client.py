@@ -139,7 +139,7 @@ class Ec2Client(JobClient[PoolJobPlan]):
                 submitted_at=commands.now,
                 owner=owner,
                 cost_usd=0 if counts_job_costs(cluster) else None,
-                pool_nodes=sizes.whole_pool if nodes else None,
+                has_own_size=nodes is not None,
             )
             if may_queue and self._check_turn(commands.records, pool, spec.name, may_queue=True):
                 commands.lease.require()
@@ -204,10 +204,11 @@ class Ec2Client(JobClient[PoolJobPlan]):
     def _warnings(self, pool: Pool, request: Request, sizes: Sizes, up_since: float | None) -> Iterator[str]:
         cluster, policy, now = self.cluster, self.cluster.policy, self.cluster.clock.now()
         yield from spanning_warnings(request, nodes=sizes.job, gpus_per_node=pool.hardware.gpus)
-        if sizes.job < sizes.running:
-            yield (
-                f"the pool has {sizes.running} nodes, and those that this job does not use bill as idle time. "
-                "A pool that is parked starts only the job's nodes"
+        if sizes.job < max(sizes.desired, pool.nodes if request.queue else 0) and request.nodes and not pool.prepaid:
+            yield "nodes of the pool that this job does not use " + (
+                "keep billing, because idle_after is never"
+                if policy.idle_after is None
+                else f"are terminated once they have been idle for {duration_text(policy.idle_after)}"
             )
         if pool.ami in PRESETS and not (
             pool.setup or request.image or request.environment.installs or request.once_per_node
@@ -271,7 +272,7 @@ def _start_job(commands: Commands, job: Job, pool_nodes: int) -> Job:
     last = commands.records.get_if_readable(Job, job.pool)
     earlier = table.job_snapshot(last) if last else None
     # The pool is started first, because a pass that finds a job on a parked pool ends the job.
-    commands.up({job.pool: pool_nodes})
+    commands.up({job.pool: pool_nodes}, for_job=True)
     group = commands.groups[job.pool]
     replace_failed_nodes(commands.clients.groups, group, table.node_reports(), commands.lease)
     commands.lease.require()

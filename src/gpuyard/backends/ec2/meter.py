@@ -32,6 +32,13 @@ class Meter(Record):
     idle_is_lower_bound: bool = False
 
 
+def first_meter(pool: str, snapshot: JobSnapshot | None, now: float, *, replaces_damaged: bool) -> Meter:
+    """Returns a meter that begins now. In place of a damaged one, it knows that earlier costs are missing."""
+    if not replaces_damaged:
+        return Meter(pool, now)
+    return Meter(pool, now, job_id=snapshot.job.id if snapshot else "", job_usd=None, idle_is_lower_bound=True)
+
+
 def accrued(meter: Meter, snapshot: JobSnapshot | None, now: float, nodes_now: int) -> Meter:
     """Returns the meter with the time until `now` added. `snapshot` is the job that has had the pool meanwhile."""
     job_id = snapshot.job.id if snapshot else ""

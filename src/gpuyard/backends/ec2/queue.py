@@ -49,6 +49,11 @@ class QueueEntry(Stored):
     name: str
     nodes: int
     owner: str | None = None
+    has_own_size: bool = False
+
+    def nodes_at_turn(self, whole_pool: int) -> int:
+        """Without `--nodes` the job gets the whole pool, but never more nodes than `run` has shown the price of."""
+        return self.nodes if self.has_own_size else min(self.nodes, whole_pool)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,9 @@ class Queue(Record):
     # How often the pool has been woken since a job last got its turn.
     wakes: int = 0
     last_ended: EndedJob | None = None
+    # The jobs that were stopped in the queue because the pool was deleted, and when, for the alert about them.
+    stopped_names: list[str] = field(default_factory=list)
+    stopped_at: float = 0
 
     def place_of(self, job_id: str) -> int | None:
         """Returns a job's place, from 1, or None if it is not in the queue."""
@@ -81,7 +89,7 @@ class Queue(Record):
 
 
 def _entry(job: Job) -> QueueEntry:
-    return QueueEntry(job.id, job.spec.name, job.nodes, job.owner)
+    return QueueEntry(job.id, job.spec.name, job.nodes, job.owner, job.has_own_size)
 
 
 def _stored_as(kind: type[J], job: Job, name: str) -> J:
@@ -101,9 +109,19 @@ def queue_for_command(records: Records, pool: str) -> Queue:
         return Queue(pool, [_entry(job) for job in sorted(jobs, key=lambda job: job.submitted_at) if job.pool == pool])
 
 
+def waits_for_healthy_pool(records: Records, pool: str) -> bool:
+    """Whether the last job got no healthy nodes, and nobody has run `up` since. Every other job would fail too."""
+    last, state = records.get_if_readable(Job, pool), records.get_if_readable(PoolState, pool)
+    if last is None or last.result is None or not last.blames_pool:
+        return False
+    return state is None or state.sized_at < last.result.at
+
+
 def queue_obstacle(records: Records, queue: Queue) -> str | None:
-    """Returns why the queue's pool stays parked until a person acts, or None if it is up or is woken by itself."""
+    """Returns why the queue waits until a person acts, or None if it goes on by itself."""
     state, spend = records.get_if_readable(PoolState, queue.name), records.get_if_readable(Spend, CLUSTER)
+    if waits_for_healthy_pool(records, queue.name):
+        return "the last job has failed because the pool's nodes did"
     if state is None or state.mode != "parked":
         return None
     if state.cause not in (*UNUSED_CAUSES, *TEMPORARY_CAUSES):
@@ -126,7 +144,8 @@ def end_queued(records: Records, queue: Queue, job_id: str, result: Result) -> Q
     """Moves a job from the queue into the history, and returns the rest of the queue. A damaged job only leaves it."""
     rest = queue.without(job_id)
     if job := records.table.get_if_readable(QueuedJob, job_id):
-        records.save_together([rest, *_for_history(replace(job, result=result, parked=True))], deleted=[job])
+        ended = replace(job, result=result, parked=True, dequeued_at=result.at)
+        records.save_together([rest, *_for_history(ended)], deleted=[job])
     else:
         records.save(rest)
     return rest

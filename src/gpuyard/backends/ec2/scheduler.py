@@ -10,8 +10,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpuyard.backends.ec2.alerts import job_alerts, queue_alerts
-from gpuyard.backends.ec2.meter import Meter, accrued, with_nodes
-from gpuyard.backends.ec2.queue import MOST_WAKES_WITHOUT_TURN, Queue, end_queued, queue_obstacle
+from gpuyard.backends.ec2.meter import Meter, accrued, first_meter, with_nodes
+from gpuyard.backends.ec2.queue import (
+    MOST_WAKES_WITHOUT_TURN,
+    Queue,
+    end_queued,
+    queue_for_command,
+    queue_obstacle,
+    waits_for_healthy_pool,
+)
+from gpuyard.backends.ec2.sizing import may_shrink, unused_nodes
 from gpuyard.backends.ec2.turns import start_next_job
 from gpuyard.state.job_records import CANCELLED, Job, JobSnapshot, Outcome, PoolTopology, Progress, Result
 from gpuyard.state.records import TEMPORARY_CAUSES, PoolSettings, PoolState
@@ -27,6 +35,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 10 * MINUTE, 4 * HOUR
 _SILENT_TOO_LONG = 10 * MINUTE
 # How long after its grace period a cancel is recorded as done, if no node is left to carry it out.
 _CANCEL_TIMEOUT = 30 * MINUTE
+# Each node takes a call of its own, and a pass must end in time.
+_MOST_REMOVALS = 20
 _POOL_DELETED = "its pool was deleted"
 
 
@@ -54,9 +64,9 @@ def _demand(snapshot: JobSnapshot) -> Demand:
     )
 
 
-def _demand_of_queue(queue: Queue) -> Demand:
-    retry_after = _FIRST_PAUSE if queue.wakes < MOST_WAKES_WITHOUT_TURN else None
-    return Demand(queue.entries[0].nodes, retry_after, is_queued=True)
+def _demand_of_queue(queue: Queue, settings: PoolSettings | None) -> Demand:
+    first, retry_after = queue.entries[0], _FIRST_PAUSE if queue.wakes < MOST_WAKES_WITHOUT_TURN else None
+    return Demand(first.nodes_at_turn(settings.nodes if settings else first.nodes), retry_after, is_queued=True)
 
 
 class Ec2Scheduler(Scheduler):
@@ -96,10 +106,11 @@ class Ec2Scheduler(Scheduler):
                 unknown.append(Unknown(f"the queue of {pool}", error, f"job/{pool}/", (pool,), blocks_commands=False))
                 continue
             jobs += (
-                LiveJob(each.id, each.name, each.nodes, f"the pool {pool}", pool, each.owner, is_queued=True)
+                LiveJob(each.id, each.name, each.nodes_at_turn(1), f"the pool {pool}", pool, each.owner, is_queued=True)
                 for each in queue.entries
             )
-            demand |= {pool: _demand_of_queue(queue)} if self._queue_with_turn(pool) else {}
+            if self._queue_with_turn(pool):
+                demand[pool] = _demand_of_queue(queue, self.records.get_if_readable(PoolSettings, pool))
         return Workload(
             jobs=jobs,
             demand=demand,
@@ -133,6 +144,7 @@ class Ec2Scheduler(Scheduler):
         else:
             self._record_topology(pool)
             self._replace_bad_nodes(pool, context)
+            self._remove_unused_nodes(pool, context)
 
     def reconcile(self, context: PassContext) -> None:
         for name in list(self._jobs):
@@ -154,6 +166,11 @@ class Ec2Scheduler(Scheduler):
     def stop_billing(self, reached_cap_usd: float | None, isolating: Isolation) -> None:
         """These jobs bill only through their pools, which teardown parks itself."""
 
+    def repair(self) -> None:
+        for pool in self.records.names(Queue):
+            if self.records.get_if_readable(Queue, pool) is None:
+                self.records.save(queue_for_command(self.records, pool))
+
     def _save(self, job: Job) -> None:
         snapshot = self._jobs[job.name]
         if job != snapshot.job:
@@ -164,10 +181,10 @@ class Ec2Scheduler(Scheduler):
         self._save(self._jobs[pool].ended(outcome, reason, self.now).job)
 
     def _queue_with_turn(self, pool: str) -> Queue | None:
-        """The pool's queue, if a job waits in it and the pool's last job is known to have ended."""
+        """The pool's queue, if its first job is due: the pool's last job is known to have ended."""
         queue, last = self.records.get_if_readable(Queue, pool), self._jobs.get(pool)
         is_free = pool not in self._pools_with_unknown_job and not (last and last.is_live)
-        return queue if queue and queue.entries and is_free else None
+        return queue if queue and queue.entries and is_free and not waits_for_healthy_pool(self.records, pool) else None
 
     def _start_next_job(self, pool: HandledPool, queue: Queue, context: PassContext) -> None:
         name = pool.settings.name
@@ -181,7 +198,11 @@ class Ec2Scheduler(Scheduler):
         name = queue.name
         is_missing = context.existing_pools is not None and name not in context.existing_pools
         if queue.entries and is_missing and self._is_deleted(name):
+            # A pass that ends in this loop leaves the names of the first jobs, and the next pass adds to them.
+            if self.now >= queue.stopped_at + DAY:
+                queue = replace(queue, stopped_names=[], stopped_at=self.now)
             for entry in queue.entries:
+                queue = replace(queue, stopped_names=[*queue.stopped_names, entry.name])
                 queue = end_queued(
                     self.records, queue, entry.id, Result("stopped", _POOL_DELETED, self.now, has_saved=False)
                 )
@@ -194,8 +215,22 @@ class Ec2Scheduler(Scheduler):
         if (earlier is None and not context.unattended) or name in self._pools_with_unknown_job:
             return
         if nodes or (earlier and earlier.nodes):
-            meter = accrued(earlier or Meter(name, self.now), self._jobs.get(name), self.now, nodes)
-            self.records.save(with_nodes(meter, pool.settings, nodes))
+            last = self._jobs.get(name)
+            meter = earlier or first_meter(name, last, self.now, replaces_damaged=name in self.records.names(Meter))
+            self.records.save(with_nodes(accrued(meter, last, self.now, nodes), pool.settings, nodes))
+
+    def _remove_unused_nodes(self, pool: HandledPool, context: PassContext) -> None:
+        """Terminates the idle nodes that a smaller job leaves over. The job keeps the pool itself from being parked."""
+        snapshot, policy = self._jobs[pool.settings.name], context.policy
+        if not snapshot.is_live or snapshot.progress.phase != "running":
+            return
+        if may_shrink(pool, snapshot.job, policy, self.now) and (
+            roster := self.clients.table.job_nodes(snapshot.job.id)
+        ):
+            nodes = unused_nodes(pool, snapshot.job, roster, context.reports, policy.idle_after or 0, self.now)
+            for node in nodes[:_MOST_REMOVALS]:
+                context.lease.require()
+                self.clients.groups.remove_node(node)
 
     def _cancel_is_done(self, job: Job, state: PoolState) -> bool:
         """Whether a cancel counts as carried out although no node has reported that."""
@@ -273,5 +308,8 @@ class Ec2Scheduler(Scheduler):
         # A spare node that fails is no reason to end an attempt that is running.
         if whole_pool or self._jobs[pool].progress.phase == "waiting":
             nodes, example = count(len(recent), "node"), min(failures.values())
-            self._end(pool, "failed", f"{nodes} failed within a day, so no more are replaced. {example}")
+            reason, snapshot = f"{nodes} failed within a day, so no more are replaced. {example}", self._jobs[pool]
+            self._save(
+                replace(snapshot.ended("failed", reason, self.now).job, blames_pool=not snapshot.progress.attempts)
+            )
         return False

@@ -1,12 +1,17 @@
-"""Works out how many of a pool's nodes a new job gets, and how many the pool then has."""
+"""Works out how many of a pool's nodes a job gets, and which nodes it leaves unused. It makes no AWS calls."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpuyard.state.cluster_table import Reports
 from gpuyard.state.job_records import Job
-from gpuyard.state.records import PoolState
+from gpuyard.state.records import NodeReport, PoolState
 from gpuyard.state.table import Records
+from gpuyard.teardown.observe import SILENT_AFTER
+from gpuyard.teardown.policy import Policy
+from gpuyard.teardown.scheduler import HandledPool
 from gpuyard.util.errors import InputError
 from gpuyard.util.wording import count
 
@@ -16,8 +21,6 @@ class Sizes:
     """The numbers of nodes that matter to a new job."""
 
     job: int
-    # What a job gets without `--nodes`.
-    whole_pool: int
     # The size of the pool's Auto Scaling group, and whether the pool is about to lose those nodes.
     desired: int
     is_parking: bool
@@ -29,7 +32,7 @@ class Sizes:
 
     @property
     def pool(self) -> int:
-        """The pool's size under the job. It never shrinks, because someone may be working on any of its nodes."""
+        """The pool's size when the job begins. No node goes before it has been idle, since someone may be using it."""
         return max(self.job, self.desired)
 
     @property
@@ -37,17 +40,49 @@ class Sizes:
         return self.job > self.running
 
 
-def job_sizes(records: Records, pool: str, *, profile_nodes: int, desired: int, wanted: int | None) -> Sizes:
-    """`desired` is the size of the pool's Auto Scaling group, and `wanted` is the value of `--nodes`."""
+def whole_pool(records: Records, pool: str, *, profile_nodes: int, desired: int) -> int:
+    """Returns how many nodes a job gets without `--nodes`. `desired` is the size of the pool's Auto Scaling group."""
     state, last = records.get_if_readable(PoolState, pool), records.get_if_readable(Job, pool)
-    # A pool that is up keeps the size that it was given, unless a job has started only a part of it.
-    whole_pool = desired or profile_nodes
-    if desired and state and last and last.pool_nodes and state.sized_at <= last.submitted_at:
-        whole_pool = max(desired, last.pool_nodes)
-    if wanted is not None and wanted > (most := max(whole_pool, profile_nodes)):
+    # A pool that is up keeps the size that it was given, unless the last job may have had only a part of that.
+    if desired and last and last.may_use_part_of_pool:
+        return max(desired, (state and state.up_nodes) or profile_nodes)
+    return desired or profile_nodes
+
+
+def job_sizes(records: Records, pool: str, *, profile_nodes: int, desired: int, wanted: int | None) -> Sizes:
+    """`wanted` is the value of `--nodes`. Raises if the pool cannot have so many."""
+    whole = whole_pool(records, pool, profile_nodes=profile_nodes, desired=desired)
+    if wanted is not None and wanted > (most := max(whole, profile_nodes)):
         raise InputError(
             f"--nodes: the pool {pool} has {count(most, 'node')}, and the job asks for {wanted}. Ask for {most} or "
             "fewer, or raise `nodes` in the profile and run `gpuyard up PROFILE`."
         )
-    is_parking = state is not None and state.mode in ("stopping", "parking")
-    return Sizes(wanted or whole_pool, whole_pool, desired, is_parking)
+    state = records.get_if_readable(PoolState, pool)
+    return Sizes(wanted or whole, desired, state is not None and state.mode in ("stopping", "parking"))
+
+
+def may_shrink(pool: HandledPool, job: Job, policy: Policy, now: float) -> bool:
+    """Whether a pool has had more nodes than its job needs for `idle_after`, and nothing is meant to keep them."""
+    state = pool.state
+    if policy.idle_after is None or policy.dry_run or pool.settings.prepaid or now < state.hold_until:
+        return False
+    if policy.keep_warm and policy.keep_warm.end_of_span(now):
+        return False
+    since = max(job.dequeued_at or job.submitted_at, state.sized_at, state.whole_at or state.up_since)
+    return job.may_use_part_of_pool and pool.group.desired > job.nodes and now >= since + policy.idle_after
+
+
+def unused_nodes(
+    pool: HandledPool, job: Job, roster: Collection[str], reports: Reports, idle_after: float, now: float
+) -> list[str]:
+    """Returns the nodes that take no part in the job's attempt, and are known to have been idle for `idle_after`."""
+
+    def is_idle(report: NodeReport | None) -> bool:
+        if report is None or report.activity != "idle" or abs(now - report.at) > SILENT_AFTER:
+            return False
+        return report.idle_seconds is None or report.idle_seconds >= idle_after
+
+    group = pool.group
+    others = (each for each in group.instances if each.lifecycle == "InService" and each.id not in roster)
+    idle = [each.id for each in others if not each.protected and is_idle(reports.by_instance.get(each.id))]
+    return idle[: max(group.desired - max(job.nodes, group.minimum), 0)]

@@ -67,7 +67,7 @@ def job_status(snapshot: JobSnapshot, pool: PoolState | None, now: float, cost_u
 
 
 def queued_job_status(job: QueuedJob, queue: Queue, obstacle: str | None) -> JobStatus:
-    """Returns the status of a job that waits for its turn. `obstacle` is why its pool stays parked, if it does."""
+    """Returns the status of a job that waits for its turn. `obstacle` is why its queue waits for a person."""
     place = queue.place_of(job.id)
     reason = f"number {place} in the queue"
     if obstacle:

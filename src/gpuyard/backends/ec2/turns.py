@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuyard.aws.groups import Group, Groups
 from gpuyard.backends.ec2.queue import EndedJob, Queue, QueuedJob, give_pool_to
+from gpuyard.backends.ec2.sizing import whole_pool
 from gpuyard.state.cluster_table import Reports
 from gpuyard.state.job_records import Job, JobSnapshot
 from gpuyard.state.lease import Lease
@@ -27,8 +28,10 @@ def start_next_job(
 ) -> Job | None:
     """Returns the pool's new job, or None if the job needs more nodes and none may be started at present."""
     entry, records, now = queue.entries[0], context.records, context.now
+    whole = whole_pool(records, queue.name, profile_nodes=pool.settings.nodes, desired=pool.group.desired)
+    nodes = entry.nodes_at_turn(whole)
     # The group was read before the pass woke the pool, which it did with this job's number of nodes.
-    must_grow = pool.decision.action != "wake" and entry.nodes > pool.group.desired
+    must_grow = pool.decision.action != "wake" and nodes > pool.group.desired
     if must_grow and (context.start_obstacle or context.policy.dry_run):
         return None
     if (job := clients.table.get_if_readable(QueuedJob, entry.id)) is None:
@@ -43,12 +46,12 @@ def start_next_job(
     if must_grow:
         # This comes first, so that a pass which ends here leaves the job in the queue, and not short of nodes.
         context.lease.require()
-        clients.groups.resize(pool.group, job.nodes)
+        clients.groups.resize(pool.group, nodes)
     rest = replace(queue.without(job.id), wakes=0, last_ended=None)
     if earlier and earlier.result:
         ended = EndedJob(earlier.job.id, earlier.job.spec.name, replace(earlier.result, failure=None))
         rest = replace(rest, last_ended=ended)
-    job = replace(job, dequeued_at=now, grace=context.policy.checkpoint_grace)
+    job = replace(job, nodes=nodes, dequeued_at=now, grace=context.policy.checkpoint_grace)
     context.lease.require()
     current = give_pool_to(records, job, earlier, now=now, billing_nodes=pool.group.nodes, also_saved=[rest, state])
     context.pools[job.pool] = replace(pool, state=state)

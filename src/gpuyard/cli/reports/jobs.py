@@ -120,8 +120,8 @@ def _job_row(job: JobStatus, now: float) -> tuple[object, ...]:
         job.state,
         Verbatim(f"{job.nodes} {job.pool or job.on}"),
         Verbatim(age),
-        Verbatim("" if job.place else took),
-        "" if job.place else cost_text(job),
+        Verbatim(took if job.has_had_turn else ""),
+        cost_text(job) if job.has_had_turn else "",
         _job_notes(job, now),
     )
 
@@ -135,7 +135,7 @@ def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
     rows = [_job_row(job, now) for job in jobs if job.is_live or job.id in recent]
     header = ("JOB", "OWNER", "STATE", "NODES", "AGE", "TOOK", "COST", "")
     more = "Older jobs are not shown; --json lists all." if len(rows) < len(jobs) else ""
-    failure = failure_text(begun[-1]) if begun else ""
+    failure = next((failure_text(job) for job in reversed(jobs) if job.has_had_turn), "")
     return "\n\n".join(filter(None, [table(rows, header=header, right=(6,)), more, failure]))
 
 
