@@ -19,7 +19,7 @@ class ComputeStack(ClusterStack):
 
     def __init__(self, app: App, profile: Profile) -> None:
         super().__init__(app, profile, "compute", "GPU pools")
-        self.add_metadata(METADATA_KEY, encode_sections(profile, ["compute", "storage"]))
+        self.add_metadata(METADATA_KEY, encode_sections(profile, ["compute", "storage", "tags"]))
         base = BaseStackImports(self, profile)
         for pool in profile.compute:
             self._add_pool(pool, profile, base)

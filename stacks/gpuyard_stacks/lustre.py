@@ -19,7 +19,7 @@ class LustreStack(ClusterStack):
 
     def __init__(self, app: App, profile: Profile, settings: Lustre) -> None:
         super().__init__(app, profile, "lustre", "FSx for Lustre and its links to S3")
-        self.add_metadata(METADATA_KEY, encode_sections(profile, ["storage"]))
+        self.add_metadata(METADATA_KEY, encode_sections(profile, ["storage", "tags"]))
         base = BaseStackImports(self, profile)
         storage = LustreStorage(
             self,

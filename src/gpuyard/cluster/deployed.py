@@ -13,11 +13,13 @@ from gpuyard.util import codec
 from gpuyard.util.errors import OperationError
 from gpuyard.util.names import StackKind
 
+STACKS_WITH_A_PROFILE: tuple[StackKind, ...] = ("base", "lustre", "compute")
 # A stack that names no storage was built without any, even if the base stack's profile has some by now.
 _NO_STORAGE = json.dumps({"format": FORMAT, "profile": {"storage": {}}})
 
 
-def _stored_text(aws: Aws, stack: Stack) -> str:
+def stored_text(aws: Aws, stack: Stack) -> str:
+    """Returns what a stack's template stores of the profile, still encoded."""
     template = template_of(aws, stack)
     for element in (template, *template.get("Resources", {}).values()):
         if METADATA_KEY in element.get("Metadata", {}):
@@ -27,19 +29,23 @@ def _stored_text(aws: Aws, stack: Stack) -> str:
 
 def stored_profile(aws: Aws, base: Stack) -> StoredProfile:
     """Returns the profile that is stored in the base stack's template."""
-    return StoredProfile.decode(_stored_text(aws, base))
+    return StoredProfile.decode(stored_text(aws, base))
 
 
 def deployed_profiles(aws: Aws, stacks: Mapping[StackKind, Stack]) -> dict[StackKind, StoredProfile]:
     """Returns the profile of each stack. They can differ after a deploy that failed halfway."""
     if "base" not in stacks or stacks["base"].empty:
         return {}
-    base_text = _stored_text(aws, stacks["base"])
-    profiles: dict[StackKind, StoredProfile] = {"base": StoredProfile.decode(base_text)}
-    for kind in ("lustre", "compute"):
-        if kind in stacks and not stacks[kind].empty:
-            profiles[kind] = StoredProfile.decode(base_text, _NO_STORAGE, _stored_text(aws, stacks[kind]))
-    return profiles
+    kinds = [kind for kind in STACKS_WITH_A_PROFILE if kind in stacks and not stacks[kind].empty]
+    return decode_profiles({kind: stored_text(aws, stacks[kind]) for kind in kinds})
+
+
+def decode_profiles(texts: Mapping[StackKind, str]) -> dict[StackKind, StoredProfile]:
+    """Decodes each stack's stored text. The base stack's, which must be among them, supplies what the others lack."""
+    return {
+        kind: StoredProfile.decode(text) if kind == "base" else StoredProfile.decode(texts["base"], _NO_STORAGE, text)
+        for kind, text in texts.items()
+    }
 
 
 def deployed_policy(aws: Aws, teardown: Stack) -> Policy | None:

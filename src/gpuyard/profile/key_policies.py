@@ -71,6 +71,10 @@ POOL_START = UpdatePolicy(Effect.FIRST_START)
 # This is `PARK_FIRST`, listed after the keys that say how the nodes are bought.
 POOL_HARDWARE = fixed_while(Blocker.RUNNING_POOL, rank=1)
 POOL_EFA = fixed_while(Blocker.RUNNING_POOL, effective=lambda side: side.section.uses_efa, rank=1)
+POOL_IMAGE = UpdatePolicy(Effect.NEW_NODES, effective=lambda side: side.section.image)
+POOL_ROOT_DEVICE = UpdatePolicy(
+    Effect.NEW_NODES, effective=lambda side: side.value or side.section.image.usual_root_device
+)
 
 LUSTRE = UpdatePolicy(
     Effect.BY_KEY,

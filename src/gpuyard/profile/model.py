@@ -79,9 +79,9 @@ class Pool(Section):
     """With `reservation` or `capacity-block`: the reservation to launch into."""
     placement_group: Annotated[str, _GROUP_NAME, key_policies.POOL_HARDWARE] | None = None
     """An existing placement group. By default on-demand and spot pools get a new one, and the others none."""
-    ami: Annotated[str, aws.IMAGE, update.NEW_NODES_ONLY] = DEFAULT_IMAGE
+    ami: Annotated[str, aws.IMAGE, key_policies.POOL_IMAGE] = DEFAULT_IMAGE
     """`base-ubuntu-24.04` or `base-ubuntu-22.04` (Deep Learning Base), an AMI id, or an SSM path."""
-    root_device: Annotated[str, _DEVICE, update.NEW_NODES_ONLY] | None = None
+    root_device: Annotated[str, _DEVICE, key_policies.POOL_ROOT_DEVICE] | None = None
     """The image's root device. By default /dev/sda1, or /dev/xvda for an Amazon Linux SSM path."""
     root_volume_gib: Annotated[int, whole_number(8, 16384), update.NEW_NODES_ONLY] = DEFAULT_ROOT_VOLUME_GIB
     """Size of each node's encrypted gp3 root volume."""

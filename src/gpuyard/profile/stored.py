@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,22 +24,45 @@ def encode_sections(profile: Profile, sections: Collection[str] | None = None, *
 
     The result is one JSON string, so that CloudFormation cannot mistake a user's key for an intrinsic function.
     """
-    data = profile.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-    files = {}
-    for pool, dumped in zip(profile.compute, data.get("compute", []), strict=True):
-        if pool.setup:
-            dumped["setup"] = f"{pool.name}-setup"
-            files[dumped["setup"]] = base64.b64encode(read_setup_script(pool.setup)).decode()
-    kept = {key: value for key, value in data.items() if sections is None or key in sections}
-    return json.dumps({"format": FORMAT, "profile": kept, "files": files if scripts else {}}, sort_keys=True)
+    stored = StoredProfile.of(profile)
+    data = stored.profile.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    if sections is not None:
+        # Having no tags is stored too, since a stack that says nothing of them is taken to have the base stack's.
+        data.setdefault("tags", {})
+        data = {key: value for key, value in data.items() if key in sections}
+    document: dict[str, object] = {"format": FORMAT, "profile": data, "files": {}}
+    if scripts:
+        document["files"] = {name: base64.b64encode(content).decode() for name, content in stored.files.items()}
+    elif "compute" in data and stored.files:
+        # The digests show whether this stack has the scripts that the base stack stores.
+        document["digests"] = {name: _digest(content) for name, content in stored.files.items()}
+    return json.dumps(document, sort_keys=True)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 @dataclass(frozen=True)
 class StoredProfile:
-    """A profile that was read back from a stack, with the contents of its setup scripts by file name."""
+    """A profile as a stack stores it, with the contents of its setup scripts by file name.
+
+    After a deploy that stopped halfway, `files` lacks a script that only the compute stack still has.
+    """
 
     profile: Profile
     files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, profile: Profile) -> StoredProfile:
+        """Reads a profile's setup scripts, and returns a copy that no longer depends on any file."""
+        pools, files = [], {}
+        for pool in profile.compute:
+            name = f"{pool.name}-setup"
+            if pool.setup:
+                files[name] = read_setup_script(pool.setup)
+            pools.append(pool.model_copy(update={"setup": Path(name)}) if pool.setup else pool)
+        return cls(profile.model_copy(update={"compute": pools}) if files else profile, files)
 
     @classmethod
     def decode(cls, complete: str, *overriding_sections: str) -> StoredProfile:
@@ -48,7 +72,10 @@ class StoredProfile:
             if any(part["format"] != FORMAT for part in parts):
                 raise ValueError("unknown format")
             profile = Profile.model_validate({k: v for part in parts for k, v in part["profile"].items()})
-            return cls(profile, {Path(n).name: base64.b64decode(text) for n, text in parts[0]["files"].items()})
+            files = {Path(name).name: base64.b64decode(text) for name, text in parts[0]["files"].items()}
+            if digests := parts[-1].get("digests"):
+                files = {name: content for name, content in files.items() if digests.get(name) == _digest(content)}
+            return cls(profile, files)
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             message = "The profile stored with this cluster cannot be read. If a newer gpuyard deployed it, upgrade."
             raise OperationError(message) from error

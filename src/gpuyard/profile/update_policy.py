@@ -116,11 +116,17 @@ class Restriction(NamedTuple):
 
 
 class UpdatePolicy:
-    """A key's declaration: when an allowed edit takes effect, and which edits are refused. By default none are."""
+    """A key's declaration: when an allowed edit takes effect, and which edits are refused. By default none are.
 
-    def __init__(self, effect: Effect, *restrictions: Restriction) -> None:
+    `effective` gives the value to compare, for a key that can say the same thing in two ways.
+    """
+
+    def __init__(
+        self, effect: Effect, *restrictions: Restriction, effective: Callable[[Side], object] = lambda side: side.value
+    ) -> None:
         self.effect = effect
         self.restrictions = restrictions
+        self.effective = effective
 
 
 def describe_change(old: object, new: object) -> str:
@@ -150,7 +156,7 @@ def fixed_while(
 
         return Restriction(blocker, check, rank=rank)
 
-    return UpdatePolicy(Effect.DEPLOY, *(restriction(blocker) for blocker in blockers))
+    return UpdatePolicy(Effect.DEPLOY, *(restriction(blocker) for blocker in blockers), effective=effective)
 
 
 ANY_TIME = UpdatePolicy(Effect.DEPLOY)

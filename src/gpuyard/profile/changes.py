@@ -1,0 +1,136 @@
+"""Lists the keys in which a profile differs from a deployed cluster, with their old and new values.
+
+Profiles are compared by what they mean. A default that is written out, the order of pools and the path of a setup
+script are no difference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from gpuyard.profile.model import Pool
+from gpuyard.profile.section import Section
+from gpuyard.profile.stored import StoredProfile
+from gpuyard.profile.update_policy import Effect, Side, update_policy
+from gpuyard.util.names import StackKind
+
+Action = Literal["added", "removed", "changed", "renamed"]
+
+# The keys that these stacks are built from. They store more, but CloudFormation keeps a template's old metadata when
+# no resource changes, so the rest may be out of date after a deploy that succeeded.
+_KEYS_OF_STACK: dict[StackKind, tuple[tuple[str, ...], ...]] = {
+    "lustre": (("storage", "lustre"), ("storage", "datasets"), ("tags",)),
+    "compute": (("compute",), ("tags",)),
+}
+
+
+@dataclass(frozen=True)
+class Script:
+    """A setup script as the value of a key. `content` is None if no stack stores it any more."""
+
+    content: bytes | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """One key that differs. A value is None if the key is not set, and a dictionary for a whole section."""
+
+    path: tuple[str, ...]
+    action: Action
+    old: Any
+    new: Any
+    effect: Effect
+
+    @property
+    def key(self) -> str:
+        """The key's path as text, with each pool under its name, such as `compute.main.nodes`."""
+        return ".".join(self.path)
+
+
+def changes(old: StoredProfile, new: StoredProfile) -> list[Change]:
+    """Returns the differences between two profiles of one cluster, in the order of the profile's keys."""
+    return list(_Comparison(old, new).sections(old.profile, new.profile, ()))
+
+
+def cluster_changes(deployed: Mapping[StackKind, StoredProfile], new: StoredProfile) -> list[Change]:
+    """Returns what deploying `new` would change in any stack, given the profile that each was last deployed with.
+
+    The base stack is updated first. So after a deploy that stopped halfway, a later stack has the true old value.
+    """
+    found = {change.path: change for change in changes(deployed["base"], new)} if deployed else {}
+    for kind in _KEYS_OF_STACK:
+        found |= {change.path: change for change in stack_changes(kind, deployed, new)}
+    # A section that is added or removed as a whole stands for the keys in it.
+    return [change for path, change in found.items() if not any(path[:end] in found for end in range(len(path)))]
+
+
+def stack_changes(kind: StackKind, deployed: Mapping[StackKind, StoredProfile], new: StoredProfile) -> list[Change]:
+    """Returns what deploying `new` would change in the Lustre stack or the compute stack, if that stack exists."""
+    found = changes(deployed[kind], new) if kind in deployed else []
+    own = [change for change in found if any(change.path[: len(key)] == key for key in _KEYS_OF_STACK[kind])]
+    # A price that equals the bundled one changes no resource either.
+    return [change for change in own if change.path[2:] != ("usd_per_node_hour",)]
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Two profiles, whose sections are compared key by key."""
+
+    old: StoredProfile
+    new: StoredProfile
+
+    def sections(self, old: Section, new: Section, path: tuple[str, ...]) -> Iterator[Change]:
+        section = type(new)
+        for name, field in section.model_fields.items():
+            policy, key = update_policy(section, name), (*path, field.alias or name)
+            before = Side(getattr(old, name), old, self.old.profile)
+            after = Side(getattr(new, name), new, self.new.profile)
+            if section.section_under(name) is Pool:
+                yield from self._pools(before.value, after.value, key)
+            elif isinstance(after.value, dict):
+                for item in after.value | before.value:
+                    yield from self._values(before.value.get(item), after.value.get(item), (*key, item), policy.effect)
+            elif isinstance(after.value, Path) or policy.effective(before) != policy.effective(after):
+                yield from self._values(before.value, after.value, key, policy.effect)
+
+    def _values(self, old: Any, new: Any, path: tuple[str, ...], effect: Effect) -> Iterator[Change]:
+        if isinstance(old, Section) and isinstance(new, Section):
+            yield from self.sections(old, new, path)
+        elif (before := _plain(old, self.old)) != (after := _plain(new, self.new)):
+            action: Action = "added" if old is None else "removed" if new is None else "changed"
+            # The profiles are those of one cluster, so a changed `account` has only been written out or left out.
+            is_immediate = effect in (Effect.BY_KEY, Effect.OTHER_CLUSTER)
+            yield Change(path, action, before, after, Effect.DEPLOY if is_immediate else effect)
+
+    def _pools(self, old: list[Pool], new: list[Pool], path: tuple[str, ...]) -> Iterator[Change]:
+        """Matches pools by name. A new pool that equals a removed one in all but its name is a renamed one."""
+        before = {pool.name: pool for pool in old}
+        removed = [pool for pool in old if all(pool.name != each.name for each in new)]
+        for pool in new:
+            twins = [] if pool.name in before else [each for each in removed if self._are_alike(each, pool)]
+            if twins:
+                removed.remove(twins[0])
+                yield Change((*path, twins[0].name), "renamed", twins[0].name, pool.name, Effect.OTHER_POOL)
+            else:
+                yield from self._values(before.get(pool.name), pool, (*path, pool.name), Effect.DEPLOY)
+        for pool in removed:
+            yield from self._values(pool, None, (*path, pool.name), Effect.DEPLOY)
+
+    def _are_alike(self, old: Pool, new: Pool) -> bool:
+        return all(change.path == ("name",) for change in self.sections(old, new, ()))
+
+
+def _plain(value: Any, stored: StoredProfile) -> Any:
+    """Returns a value with a script in place of its path, and a section as the keys that the profile gives it."""
+    if isinstance(value, Path):
+        return Script(stored.files.get(value.name))
+    if not isinstance(value, Section):
+        return value
+    return {
+        field.alias or name: _plain(getattr(value, name), stored)
+        for name, field in type(value).model_fields.items()
+        if name in value.model_fields_set and getattr(value, name) is not None
+    }
