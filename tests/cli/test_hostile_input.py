@@ -140,7 +140,7 @@ def test_a_number_out_of_range_is_refused_before_any_request(gpuyard, words):
 
 def test_every_command_is_tried_or_takes_only_a_profile():
     # `sandbox` runs its arguments as a program.
-    assert set(COMMANDS) - {*OFFLINE, *WITH_ACCOUNT} == {"schema", "synth", "preflight", "deploy", "sandbox"}
+    assert set(COMMANDS) - {*OFFLINE, *WITH_ACCOUNT} == {"schema", "synth", "preflight", "diff", "deploy", "sandbox"}
 
 
 def test_the_name_of_a_profile_and_of_its_script_stay_text(gpuyard, tmp_path):

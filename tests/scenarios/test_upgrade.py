@@ -133,6 +133,8 @@ def released_hold(user):
 def test_todays_code_takes_over_a_cluster_of_the_release(user):
     hold_until, old_nodes = released_hold(user), user.nodes
     user.assert_healthy(hold_until)
+    # The keys and defaults that have been added since the release are no difference.
+    user.gpuyard("diff", user.profile, "--exit-code")
     old_jobs = json.loads(user.released_gpuyard("jobs", "demo", "--json").stdout)["jobs"]
     assert [job["id"] for job in user.jobs()] == [job["id"] for job in old_jobs]
 

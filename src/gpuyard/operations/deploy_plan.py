@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 from gpuyard.aws.buckets import kept_buckets
 from gpuyard.aws.clients import Aws
@@ -13,93 +15,207 @@ from gpuyard.cluster.deployed import deployed_profiles
 from gpuyard.cluster.parts import Parts
 from gpuyard.cluster.readiness import require_bucket, require_new_enough, require_not_stuck, require_replaceable
 from gpuyard.cluster.recovery_advice import is_replaceable
+from gpuyard.cost.bill import bill_of, teardown_policy
+from gpuyard.cost.price_change import PriceChange, price_changes
 from gpuyard.profile import Profile
-from gpuyard.profile.unsafe_edits import refusals
+from gpuyard.profile.changes import Change, cluster_changes, stack_changes
+from gpuyard.profile.stored import StoredProfile
+from gpuyard.profile.unsafe_edits import Refusal, refusals
 from gpuyard.state.records import CLUSTER, PoolState, Release
-from gpuyard.state.table import Records
+from gpuyard.state.table import MissingTableError, Records
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.scheduler import read_workload
 from gpuyard.teardown.workload import Workload
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
-from gpuyard.util.names import BUCKET_OUTPUT, StackKind
+from gpuyard.util.names import BUCKET_OUTPUT, STACK_KINDS, StackKind
+
+# `finish` is for a stack that an earlier deploy has left behind the base stack.
+StackAction = Literal["create", "replace", "delete", "finish"]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a deploy would do."""
+    """What a deploy would do, and what stands in its way."""
 
     starting_pools: list[str]
     # The desired capacity of each pool that has nodes or has requested some.
     running_pools: dict[str, int]
     kept_buckets: list[str]
     has_subscribers: bool = True
-    # Stacks to delete first, because CDK would leave them behind or could not update them. They hold no data, and
-    # nothing runs in them.
-    abandoned_stacks: tuple[StackKind, ...] = ()
+    # The stacks that get more than the usual update.
+    stack_actions: dict[StackKind, StackAction] = field(default_factory=dict)
     # The profile that the base stack was deployed from, if the stack exists.
     deployed: Profile | None = None
     # A fault of the teardown Lambda that this deploy will not fix.
     teardown_problem: str | None = None
+    changes: list[Change] = field(default_factory=list)
+    prices: list[PriceChange] = field(default_factory=list)
+    is_released: bool = False
+    refusals: list[Refusal] = field(default_factory=list)
+    # What keeps any profile from being deployed at present, each with its fix.
+    obstacles: list[str] = field(default_factory=list)
+
+    @property
+    def abandoned_stacks(self) -> tuple[StackKind, ...]:
+        """The stacks to delete first, because CDK would leave them behind or could not update them.
+
+        They hold no data, and nothing runs in them.
+        """
+        return tuple(kind for kind, action in self.stack_actions.items() if action in ("replace", "delete"))
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether the cluster lacks anything that the profile asks for."""
+        return bool(self.changes or self.stack_actions)
 
 
 def plan_deploy(aws: Aws, profile: Profile) -> Plan:
     """Finds out what a deploy would do, and raises if it is not safe. It changes nothing."""
+    require_possible(profile.name, plan := read_plan(aws, profile))
+    return plan
+
+
+def require_possible(cluster: str, plan: Plan) -> None:
+    """Raises with all of a plan's obstacles and refused edits, if it has any."""
+    if plan.refusals:
+        lead = f"Nothing was changed, because these edits are not safe on {cluster} as it is:"
+        raise InputError("\n".join([*plan.obstacles, lead, *(f"  {refusal}" for refusal in plan.refusals)]))
+    if plan.obstacles:
+        raise OperationError("\n".join(plan.obstacles))
+
+
+def read_plan(aws: Aws, profile: Profile) -> Plan:
+    """Finds out what a deploy would do, and everything that it would refuse. It changes nothing."""
     clients = ClusterClients.of(aws, profile.name)
     parts = Parts(aws, clients.id, clients.table, clients.topic)
     stacks = clients.stacks.find_all()
     require_new_enough(stacks.get("teardown"))
-    for kind, stack in stacks.items():
-        if stack.busy:
-            raise OperationError(f"{stack.name} is {stack.status}. Deploy again when that has ended.")
-        require_not_stuck(clients.stacks, kind, stacks)
-    deployed = {kind: stored.profile for kind, stored in deployed_profiles(aws, stacks).items()}
-    groups = clients.groups.find_all() if deployed else []
+    obstacles = _stack_obstacles(clients, stacks)
+    if obstacles and not ("base" in stacks and stacks["base"].was_complete):
+        # There is no cluster to compare the profile with.
+        raise OperationError("\n".join(obstacles))
+    are_stacks_settled = not obstacles
+    stored = deployed_profiles(aws, stacks)
+    deployed = {kind: each.profile for kind, each in stored.items()}
+    before = deployed.get("base")
+    groups = clients.groups.find_all() if before else []
     running = {group.pool: group.desired for group in groups if group.desired or group.instances}
-    records = clients.table.control() if deployed else None
+    records = _control_records(clients) if before else None
     workload = Workload()
     if records:
         workload = read_workload(SCHEDULERS, clients, records, Clock.from_environment().now()).checked_for_command()
+        with _noting(obstacles):
+            require_no_release(profile.name, records)
     # A job that waits for nodes needs its pool as much as one that runs.
     in_use = {*running, *(job.pool for job in workload.jobs if job.pool)}
-    if refused := refusals(profile, deployed, in_use, command_that_ends_sagemaker_job(profile.name, workload)):
-        lines = "\n".join(f"  {refusal}" for refusal in refused)
-        raise InputError(f"Nothing was changed, because these edits are not safe on {profile.name} as it is:\n{lines}")
-    if records:
-        require_no_release(profile.name, records)
-    known = records.names(PoolState) if records else []
+    known = records.names(PoolState) if records else [group.pool for group in groups]
     starting = [pool.name for pool in profile.compute if pool.start and pool.name not in known]
-    had_own_bucket = "base" in deployed and deployed["base"].storage.checkpoints.bucket is None
-    creates_bucket = profile.storage.checkpoints.bucket is None and not had_own_bucket
-    # An address that is removed from the profile loses its subscription in this deploy.
-    deployed_emails = deployed["base"].alerts.email if deployed else []
-    subscribed = profile.alerts.email or (deployed and set(clients.topic.subscriptions()) - set(deployed_emails))
-    changes_bucket = (
-        "base" in deployed and deployed["base"].storage.checkpoints.bucket != profile.storage.checkpoints.bucket
-    )
-    if deployed and not changes_bucket:
-        require_bucket(parts, stacks["base"].outputs[BUCKET_OUTPUT])
-    to_delete: dict[StackKind, bool] = {
-        # The SageMaker role imports the bucket's name, and base cannot change an export that is in use. The deploy
-        # recreates the stack.
-        "sagemaker": profile.sagemaker is None or changes_bucket,
-        "compute": not profile.compute,
-        "lustre": profile.storage.lustre is None and "lustre" in stacks and stacks["lustre"].empty,
-    }
-    to_delete["teardown"], teardown_problem = (
-        _check_teardown(parts, stacks, bool(starting)) if records else (False, None)
-    )
-    to_delete |= {kind: True for kind in stacks if is_replaceable(kind, stacks)}
-    kept = kept_buckets(aws, profile.name) if creates_bucket else []
+    bucket = profile.storage.checkpoints.bucket
+    changes_bucket = before is not None and before.storage.checkpoints.bucket != bucket
+    if before and not changes_bucket:
+        with _noting(obstacles):
+            require_bucket(parts, stacks["base"].outputs[BUCKET_OUTPUT])
+    replaces_teardown, teardown_problem = False, None
+    if records and are_stacks_settled:
+        with _noting(obstacles):
+            replaces_teardown, teardown_problem = _check_teardown(parts, stacks, bool(starting))
+    # The SageMaker role imports the bucket's name, and base cannot change an export that is in use.
+    replaced: dict[StackKind, bool] = {"teardown": replaces_teardown, "sagemaker": changes_bucket}
     return Plan(
         starting_pools=starting,
         running_pools=running,
-        kept_buckets=kept,
-        has_subscribers=bool(subscribed),
-        abandoned_stacks=tuple(kind for kind in to_delete if to_delete[kind] and kind in stacks),
-        deployed=deployed.get("base"),
+        kept_buckets=kept_buckets(aws, profile.name) if bucket is None and (changes_bucket or not before) else [],
+        has_subscribers=_has_subscribers(clients, before, profile),
+        stack_actions=_stack_actions(profile, stacks, replaced, _unfinished_stacks(parts, stacks, stored)),
+        deployed=before,
         teardown_problem=teardown_problem,
+        changes=cluster_changes(stored, StoredProfile.of(profile)),
+        prices=price_changes(bill_of(_as_built(deployed)) if before else None, bill_of(profile)),
+        is_released=records is not None and _is_released(records, deployed),
+        refusals=refusals(profile, deployed, in_use, command_that_ends_sagemaker_job(profile.name, workload)),
+        obstacles=obstacles,
     )
+
+
+@contextlib.contextmanager
+def _noting(obstacles: list[str]) -> Iterator[None]:
+    """Adds the error of a check to the obstacles, so that the checks after it are made too."""
+    try:
+        yield
+    except OperationError as error:
+        obstacles.append(str(error))
+
+
+def _stack_obstacles(clients: ClusterClients, stacks: Mapping[StackKind, Stack]) -> list[str]:
+    obstacles = []
+    for kind, stack in stacks.items():
+        if stack.busy:
+            obstacles.append(f"{stack.name} is {stack.status}. Deploy again when that has ended.")
+        with _noting(obstacles):
+            require_not_stuck(clients.stacks, kind, stacks)
+    return obstacles
+
+
+def _control_records(clients: ClusterClients) -> Records | None:
+    """Reads the table, unless it has been deleted. A deploy then recreates it, with a record for each existing pool."""
+    try:
+        return clients.table.control()
+    except MissingTableError:
+        return None
+
+
+def _is_released(records: Records, deployed: Mapping[StackKind, Profile]) -> bool:
+    """Says whether a release has deleted the pools and Lustre, as opposed to a deploy that never created them."""
+    release, base = records.get_if_readable(Release, CLUSTER), deployed["base"]
+    lacks_its_stacks = bool(base.compute or base.storage.lustre) and deployed.keys() == {"base"}
+    return lacks_its_stacks and release is not None and release.phase == "done"
+
+
+def _has_subscribers(clients: ClusterClients, before: Profile | None, profile: Profile) -> bool:
+    # An address that is removed from the profile loses its subscription in this deploy.
+    return bool(profile.alerts.email or (before and set(clients.topic.subscriptions()) - set(before.alerts.email)))
+
+
+def _as_built(deployed: Mapping[StackKind, Profile]) -> Profile:
+    """Returns the stored profile with the pools and the Lustre that their stacks have, where those stacks exist."""
+    base = deployed["base"]
+    storage = base.storage.model_copy(update={"lustre": deployed.get("lustre", base).storage.lustre})
+    return base.model_copy(update={"compute": deployed.get("compute", base).compute, "storage": storage})
+
+
+def _unfinished_stacks(
+    parts: Parts, stacks: Mapping[StackKind, Stack], stored: Mapping[StackKind, StoredProfile]
+) -> list[StackKind]:
+    """Returns the stacks that lack edits which the base stack has, because a deploy stopped halfway."""
+    if not stored:
+        return []
+    base, teardown = stored["base"], stacks.get("teardown")
+    kinds: list[StackKind] = [kind for kind in stored if kind != "base" and stack_changes(kind, stored, base)]
+    if teardown and teardown.was_complete and parts.teardown_has_other_limits(teardown, teardown_policy(base.profile)):
+        kinds.append("teardown")
+    return kinds
+
+
+def _stack_actions(
+    profile: Profile, stacks: Mapping[StackKind, Stack], replaced: Mapping[StackKind, bool], unfinished: list[StackKind]
+) -> dict[StackKind, StackAction]:
+    """Returns the stacks' actions, with each stack before those that it depends on, as they must be deleted."""
+    optional = {"lustre": profile.storage.lustre, "compute": profile.compute, "sagemaker": profile.sagemaker}
+    actions: dict[StackKind, StackAction] = {}
+    for kind in reversed(STACK_KINDS):
+        stack = stacks.get(kind)
+        if not optional.get(kind, True):
+            # Only a release deletes a file system.
+            if stack and (kind != "lustre" or stack.empty):
+                actions[kind] = "delete"
+        elif stack and (replaced.get(kind) or is_replaceable(kind, stacks)):
+            actions[kind] = "replace"
+        elif stack is None or stack.empty:
+            actions[kind] = "create"
+        elif kind in unfinished:
+            actions[kind] = "finish"
+    return actions
 
 
 def require_no_release(cluster: str, records: Records) -> None:

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from gpuyard.cli.output import table
-from gpuyard.cli.reports.cost import totals_text
-from gpuyard.cost.bill import bill_of
-from gpuyard.profile import Profile, SageMaker
-from gpuyard.profile.prices import NodeCost, node_costs, sagemaker_price
-from gpuyard.util.wording import count
+from gpuyard.cli.output import table, wrap
+from gpuyard.cli.reports.changes import change_json, changes_text
+from gpuyard.cost.price_change import PriceChange
+from gpuyard.profile import Pool, Profile, SageMaker
+from gpuyard.profile.prices import NodeCost, lustre_hourly_usd, node_costs, sagemaker_price
+from gpuyard.util.names import STACK_KINDS, Names
+from gpuyard.util.wording import count, dollars, listing
 
 if TYPE_CHECKING:
     from gpuyard.operations.deploy_plan import Plan
     from gpuyard.operations.preflight.result import Check
+
+_STACK_SENTENCES = {
+    "finish": "An earlier deploy stopped before it had updated {}. This one finishes that.",
+    "create": "This deploy creates {}.",
+    "replace": "This deploy deletes {}, and creates it again. It holds no data.",
+    "delete": "This deploy deletes {}. It holds no data.",
+}
 
 
 def checks_table(checks: Sequence[Check]) -> str:
@@ -43,9 +52,8 @@ def price_text(profile: Profile) -> str:
     if total := sum(cost.hourly_usd or 0 for cost in costs):
         bound = "at least " if any(cost.each is None for cost in costs) else ""
         text += f"\nWhile they run, the nodes cost {bound}${total:,.2f} an hour."
-    return "\n".join(
-        filter(None, [text, _training_price_text(profile.sagemaker, profile.region) if profile.sagemaker else ""])
-    )
+    training = wrap(_training_price_text(profile.sagemaker, profile.region)) if profile.sagemaker else ""
+    return "\n".join(filter(None, [text, training]))
 
 
 def _training_price_text(settings: SageMaker, region: str) -> str:
@@ -63,20 +71,103 @@ def _training_price_text(settings: SageMaker, region: str) -> str:
 
 
 def plan_text(profile: Profile, plan: Plan) -> str:
-    """Describes what a deploy will do and what it will cost, for the user to confirm."""
-    lines = [price_text(profile), totals_text(bill_of(profile))]
-    for pool in profile.compute:
-        running = plan.running_pools.get(pool.name)
-        if pool.name in plan.starting_pools:
-            when = "when its Capacity Block has begun" if pool.purchase == "capacity-block" else "now"
-            if when == "now" and profile.storage.lustre:
-                when = "as soon as Lustre has imported the list of files from S3"
-            lines.append(f"The pool {pool.name} starts {when}.")
-        elif not running:
-            lines.append(f"The pool {pool.name} stays at zero nodes until `gpuyard up`.")
-        else:
-            resize = f"; `gpuyard up` takes it to {pool.nodes}" if running != pool.nodes else ""
-            lines.append(f"The pool {pool.name} keeps its {count(running, 'node')}{resize}.")
+    """Describes what a deploy will do and what it will cost. `first_steps_text` has what stands in its way."""
+    effects = [*_stack_sentences(profile, plan), *(_pool_sentence(pool, profile, plan) for pool in profile.compute)]
+    paragraphs = [
+        "\n".join(filter(None, [wrap(_headline(profile, plan)), changes_text(plan.changes)])),
+        price_text(profile),
+        _prices_text(plan.prices),
+        "\n".join([wrap("\n".join([*effects, _teardown_sentence(profile)])), *_advice_lines(profile, plan)]),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def first_steps_text(plan: Plan) -> str:
+    """Lists what must happen before the deploy: its obstacles, and the refused edits under the commands to run."""
+    lines = [wrap(f"Nothing can be deployed at present: {obstacle}") for obstacle in plan.obstacles]
+    for command in dict.fromkeys(refusal.first for refusal in plan.refusals):
+        lines.append(wrap(f"First run `{command}`, or the deploy refuses:"))
+        lines += [wrap(f"  {each.field}: {each.change}") for each in plan.refusals if each.first == command]
+    return "\n".join(lines)
+
+
+def plan_json(profile: Profile, account: str, plan: Plan) -> dict[str, Any]:
+    """Returns the report of `gpuyard diff --json`."""
+    names, actions = Names(profile.name), plan.stack_actions
+    return {
+        "name": profile.name,
+        "region": profile.region,
+        "account": account,
+        "is_new": plan.deployed is None,
+        "is_released": plan.is_released,
+        "has_changes": plan.has_changes,
+        "changes": [change_json(change) for change in plan.changes],
+        "stacks": {names.stack(kind): actions[kind] for kind in STACK_KINDS if kind in actions},
+        "starting_pools": plan.starting_pools,
+        "running_pools": plan.running_pools,
+        "prices": [dataclasses.asdict(price) for price in plan.prices],
+        "refusals": [{"key": each.field, "problem": each.change, "first": each.first} for each in plan.refusals],
+        "obstacles": plan.obstacles,
+    }
+
+
+def _headline(profile: Profile, plan: Plan) -> str:
+    if plan.deployed is None:
+        return f"{profile.name} is a new cluster in {profile.region}."
+    exists = f"{profile.name} already exists in {profile.region}{', and is released' if plan.is_released else ''}."
+    if plan.changes:
+        return f"{exists} This profile makes {count(len(plan.changes), 'change')} to it:"
+    return f"{exists} This profile is the one that {'was last' if plan.stack_actions else 'is'} deployed."
+
+
+def _prices_text(prices: Sequence[PriceChange]) -> str:
+    """Formats the whole cluster's hourly price in each state, with the price before if the cluster exists."""
+    if not prices:
+        return ""
+    rows = [["An hour in all", "Before", "After", "Change"]]
+    for each in prices:
+        before = dollars(each.before_usd, each.before_is_lower_bound)
+        state = "on SageMaker" if each.state == "sagemaker" else each.state
+        rows.append([f"  while {state}", before, dollars(each.after_usd, each.after_is_lower_bound), _signed(each)])
+    if prices[0].before_usd is None:
+        rows = [["An hour in all", ""], *([row[0], row[2]] for row in rows[1:])]
+    return f"{table(rows, right=(1, 2, 3))}\n`gpuyard cost` itemises it."
+
+
+def _signed(price: PriceChange) -> str:
+    if price.change_usd is None:
+        return "not known"
+    return f"{'+' if price.change_usd > 0 else '-'}{dollars(abs(price.change_usd))}" if price.change_usd else "none"
+
+
+def _stack_sentences(profile: Profile, plan: Plan) -> Iterator[str]:
+    if plan.deployed is None:
+        return
+    for action, sentence in _STACK_SENTENCES.items():
+        stacks = [Names(profile.name).stack(kind) for kind in STACK_KINDS if plan.stack_actions.get(kind) == action]
+        if action in ("replace", "delete"):
+            yield from map(sentence.format, stacks)
+        elif stacks:
+            yield sentence.format(listing(stacks, "and"))
+    if profile.storage.lustre and plan.stack_actions.get("lustre") == "create":
+        hourly = lustre_hourly_usd(profile.storage.lustre, profile.region)
+        price = "at a price that is not known" if hourly is None else f"at {dollars(hourly)} an hour"
+        yield f"Lustre bills from then on, {price}, even while every pool is parked."
+
+
+def _pool_sentence(pool: Pool, profile: Profile, plan: Plan) -> str:
+    if pool.name in plan.starting_pools:
+        when = "when its Capacity Block has begun" if pool.purchase == "capacity-block" else "now"
+        if when == "now" and profile.storage.lustre:
+            when = "as soon as Lustre has imported the list of files from S3"
+        return f"The pool {pool.name} starts {when}."
+    if not (running := plan.running_pools.get(pool.name)):
+        return f"The pool {pool.name} stays at zero nodes until `gpuyard up`."
+    resize = f"; `gpuyard up` takes it to {pool.nodes}" if running != pool.nodes else ""
+    return f"The pool {pool.name} keeps its {count(running, 'node')}{resize}."
+
+
+def _teardown_sentence(profile: Profile) -> str:
     limits = profile.teardown.model_dump(
         exclude={"keep_warm", "start_timeout", "unknown_after", "budget", "checkpoint_grace", "dry_run"}
     )
@@ -86,15 +177,16 @@ def plan_text(profile: Profile, plan: Plan) -> str:
     settings = ", ".join(
         f"{key} {f'{value:,.0f}' if isinstance(value, float) else value}" for key, value in limits.items()
     )
-    lines.append(f"Teardown{' (dry run: it only alerts)' if profile.teardown.dry_run else ''}: {settings}.")
-    if plan.teardown_problem:
-        lines.append(
-            f"warning: {plan.teardown_problem}. This deploy does not fix that, but `gpuyard up` prints the fix."
-        )
+    return f"Teardown{' (dry run: it only alerts)' if profile.teardown.dry_run else ''}: {settings}."
+
+
+def _advice_lines(profile: Profile, plan: Plan) -> Iterator[str]:
+    if problem := plan.teardown_problem:
+        yield wrap(f"warning: {problem}. This deploy does not fix that, but `gpuyard up` prints the fix.")
     if not plan.has_subscribers:
-        lines.append("warning: nobody is subscribed to this cluster's alerts. Add `alerts: {email: [ADDRESS]}`.")
+        yield wrap("warning: nobody is subscribed to this cluster's alerts. Add `alerts: {email: [ADDRESS]}`.")
     prefix = profile.storage.checkpoints.prefix
     for bucket in plan.kept_buckets:
-        lines.append("An earlier cluster of this name left a bucket. To reuse its checkpoints, add under `storage`:")
-        lines.append(f"  checkpoints: {{bucket: {bucket}{f', prefix: {json.dumps(prefix)}' if prefix else ''}}}")
-    return "\n".join(lines)
+        yield wrap("An earlier cluster of this name left a bucket. To reuse its checkpoints, add under `storage`:")
+        # This line is copied into the profile, so it is never wrapped.
+        yield f"  checkpoints: {{bucket: {bucket}{f', prefix: {json.dumps(prefix)}' if prefix else ''}}}"
