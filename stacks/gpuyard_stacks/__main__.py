@@ -9,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpuyard.profile import ProfileError
 from gpuyard.profile.loader import load_with_warnings
 from gpuyard.util.errors import InputError
 from gpuyard_stacks import create_app
-from gpuyard_stacks.limits import oversized_stacks
+from gpuyard_stacks.limits import require_small_enough
 
 
 def _context() -> dict[str, Any]:
@@ -28,11 +27,9 @@ def _synthesize(context: dict[str, Any]) -> None:
     if not context.get("profile"):
         raise InputError("No profile was given. Run: cdk deploy --all -c profile=cluster.yaml")
     loaded = load_with_warnings(Path(str(context["profile"])))
-    if not context.get("gpuyard:warningsShown"):
-        for warning in loaded.warnings:
-            print(warning, file=sys.stderr)
-    if findings := list(oversized_stacks(create_app(loaded.profile).synth())):
-        raise ProfileError(findings)
+    for warning in loaded.warnings:
+        print(warning, file=sys.stderr)
+    require_small_enough(create_app(loaded.profile).synth())
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuyard.profile.findings import Finding
+from gpuyard.profile.findings import Finding, ProfileError
 from gpuyard.profile.rules.sizes import MAX_TEMPLATE_BYTES
 
 if TYPE_CHECKING:
@@ -24,3 +24,9 @@ def oversized_stacks(assembly: CloudAssembly) -> Iterator[Finding]:
             limit = f"CloudFormation allows at most {MAX_TEMPLATE_BYTES:,}"
             problem = f"the template of {stack.stack_name} has {size:,} bytes, and {limit}"
             yield Finding((), problem, _SMALLER_TEMPLATE, "template-size")
+
+
+def require_small_enough(assembly: CloudAssembly) -> None:
+    """Raises `ProfileError` if a template exceeds CloudFormation's size limit."""
+    if findings := list(oversized_stacks(assembly)):
+        raise ProfileError(findings)

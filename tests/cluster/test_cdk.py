@@ -1,5 +1,6 @@
 """Tests which CDK CLI a deploy uses."""
 
+import contextlib
 import json
 import sys
 
@@ -53,9 +54,12 @@ def test_with_only_an_old_cli_the_error_says_what_to_install(deploy_with):
 
 @pytest.mark.usefixtures("aws")
 def test_deploy_looks_for_the_cli_before_it_asks_or_changes_anything(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "gpuyard.operations.deploy.synthesize", lambda _profile, out: (out / "manifest.json").write_text("{}")
-    )
+    def synthesizing(profile_files):
+        (out,) = profile_files
+        out.mkdir()
+        return contextlib.nullcontext(lambda: (out / "manifest.json").write_text("{}"))
+
+    monkeypatch.setattr("gpuyard.operations.deploy.synthesizing", synthesizing)
     monkeypatch.setattr("gpuyard.cli.terminal.confirm", lambda question, **_: pytest.fail(f"It asked: {question}"))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))

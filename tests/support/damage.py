@@ -20,6 +20,7 @@ from botocore.exceptions import ClientError
 from gpuyard.aws.stacks import Stacks, resources_of
 from gpuyard.cli import app
 from gpuyard.profile import load_profile
+from gpuyard.profile.stored import encode_sections
 from gpuyard.state.records import CLUSTER, TeardownHeartbeat
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.util.errors import OperationError
@@ -82,8 +83,9 @@ class Site:
         # Making the clients anew would take longer than most commands do.
         monkeypatch.setattr("gpuyard.aws.clients.Aws", lambda region: self.aws)
         monkeypatch.setattr("gpuyard.operations.deploy.find_cli", lambda assembly: ["cdk"])
+        monkeypatch.setattr("gpuyard.operations.deploy.synthesizing", self._synthesizing)
+        monkeypatch.setattr("gpuyard.cluster.handle.synthesize", self._synthesize)
         for module in ("operations.deploy", "cluster.handle"):
-            monkeypatch.setattr(f"gpuyard.{module}.synthesize", self._synthesize)
             monkeypatch.setattr(f"gpuyard.{module}.deploy_assembly", self._deploy)
 
     def edit_profile(self, **edits):
@@ -92,8 +94,13 @@ class Site:
 
     def _synthesize(self, file, out):
         profile = load_profile(file)
-        key = profile.model_dump_json()
+        key = encode_sections(profile, scripts=True)
         self._assembly = self._assemblies[key] = self._assemblies.get(key) or assemble(profile)
+
+    @contextlib.contextmanager
+    def _synthesizing(self, profile_files):
+        ((out, file),) = profile_files.items()
+        yield lambda: self._synthesize(file, out)
 
     def _deploy(self, assembly, region, stacks=()):
         """As the CDK CLI does it: in order, deleting a stack that was rolled back, and stopping at a failure."""
@@ -125,9 +132,10 @@ class Site:
         stack = self.stack(kind)
         return stack and len(self.aws.cloudformation.describe_stack_events(StackName=stack.id)["StackEvents"])
 
-    def gpuyard(self, verb, *arguments, expect=0, on=()):
+    def gpuyard(self, verb, *arguments, expect=0, on=(), by_profile=False):
         """`on` maps words that the command must say to what happens when it does. `expect=None` allows any status."""
-        subject = [str(self.profile), "--skip-preflight"] if verb == "deploy" else [self.name]
+        subject = [str(self.profile) if by_profile or verb in ("deploy", "diff") else self.name]
+        subject += ["--skip-preflight"] if verb == "deploy" else []
         job = ["--detach", "--dir", str(self.folder / "code"), *arguments, "--", "job.py"]
         command = [verb, *subject, *["--yes"] * (verb in _ASKING), *(job if verb == "run" else arguments)]
         print(f"$ gpuyard {' '.join(command)}", file=sys.__stdout__, flush=True)

@@ -11,45 +11,61 @@ from gpuyard.aws.alert_topic import AlertTopic
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.guardduty import remove_guardduty_resources
 from gpuyard.aws.stacks import Stacks
-from gpuyard.cluster.cdk import deploy_assembly, find_cli, synthesize
+from gpuyard.cluster.cdk import deploy_assembly, find_cli, synthesizing
 from gpuyard.cluster.handle import holds_a_cluster
 from gpuyard.cluster.stack_deletion import delete_stack
 from gpuyard.operations.connect import open_cluster
-from gpuyard.operations.deploy_plan import Plan, plan_deploy, require_no_release
+from gpuyard.operations.deploy_plan import Plan, plan_deploy, read_plan, require_no_release, require_possible
 from gpuyard.operations.preflight.checks import Preflight, require_account
 from gpuyard.operations.user import User
-from gpuyard.profile import Profile
+from gpuyard.profile import Profile, load_profile
+from gpuyard.profile.stored import StoredProfile
 from gpuyard.teardown.commands import Commands
 from gpuyard.util.clock import Clock
 from gpuyard.util.errors import OperationError, OvertakenError
 from gpuyard.util.names import Names
 
 
-def deploy_profile(aws: Aws, profile: Profile, file: Path, clock: Clock, user: User, *, skip_preflight: bool) -> None:
-    """Deploys a profile that has been read from `file`."""
-    account = require_account(aws, profile)
-    if holds_a_cluster(Stacks(aws, profile.name).find("base")):
-        cluster = open_cluster(aws, profile.name, clock, user.say)
-        cluster.restore_state()
-        cluster.warn_of_deleted_resources()
-    plan = plan_deploy(aws, profile)
-    if not skip_preflight:
-        checks = Preflight(aws, profile, account, plan.starting_pools).run()
-        user.show_checks(checks)
-        if any(check.result == "failed" for check in checks):
-            raise OperationError("Preflight failed, so nothing was changed.")
-    with tempfile.TemporaryDirectory(prefix="gpuyard-") as folder:
-        # Synthesis comes before the prompt, so that an edit made while the prompt waits cannot bypass the checks.
-        synthesize(file, assembly := Path(folder))
+def deploy_profile(aws: Aws, profile: Profile, clock: Clock, user: User, *, skip_preflight: bool) -> None:
+    """Deploys a profile, which is synthesized while the account is checked."""
+    with tempfile.TemporaryDirectory(prefix="gpuyard-", ignore_cleanup_errors=True) as folder:
+        # Every step reads this copy, so that no edit to the profile or its scripts can slip in between the checks.
+        copy, assembly = StoredProfile.of(profile).write(Path(folder)), Path(folder, "assembly")
+        with synthesizing({assembly: copy}) as wait_for_synthesis:
+            profile = load_profile(copy)
+            account = require_account(aws, profile)
+            plan = _checked_plan(aws, profile, clock, user)
+            if not skip_preflight:
+                checks = Preflight(aws, profile, account, plan.starting_pools).run()
+                user.show_checks(checks)
+                if any(check.result == "failed" for check in checks):
+                    raise OperationError("Preflight failed, so nothing was changed.")
+            wait_for_synthesis()
         # This raises without a usable CDK CLI, before a stack is deleted that only the CLI could create again.
         find_cli(assembly)
         user.show_plan(profile, plan)
-        user.confirm(f"Deploy {profile.name} to {account} in {profile.region}?")
+        name, place = profile.name, f"{account} in {profile.region}"
+        user.confirm(
+            f"Update the existing cluster {name} of {place}?" if plan.deployed else f"Deploy {name} to {place}?"
+        )
         carry_out(aws, profile, plan, assembly, clock, user.say)
     subscriptions = AlertTopic(aws, profile.name).subscriptions()
     if unconfirmed := [address for address, confirmed in subscriptions.items() if not confirmed]:
         user.say(f"warning: {', '.join(unconfirmed)} will get no alert until the link in AWS's email is followed.")
     user.say(f"Deployed. Follow the nodes with: gpuyard status {profile.name} --region {profile.region}")
+
+
+def _checked_plan(aws: Aws, profile: Profile, clock: Clock, user: User) -> Plan:
+    """Returns the plan, and raises if it cannot be carried out. Refused edits are shown with the plan around them."""
+    if holds_a_cluster(Stacks(aws, profile.name).find("base")):
+        cluster = open_cluster(aws, profile.name, clock, user.say)
+        cluster.restore_state()
+        cluster.warn_of_deleted_resources()
+    plan = read_plan(aws, profile)
+    if plan.refusals:
+        user.show_plan(profile, plan)
+    require_possible(profile.name, plan)
+    return plan
 
 
 def carry_out(
@@ -68,7 +84,7 @@ def carry_out(
 
     with cluster.exclusive("deploy", check):
         plan = plan_deploy(aws, profile)
-        _require_same_plan(replace(agreed, deployed=plan.deployed) if is_new else agreed, plan)
+        _require_same_plan(replace(agreed, deployed=plan.deployed, changes=plan.changes) if is_new else agreed, plan)
         for kind in plan.abandoned_stacks:
             delete_stack(aws, name, kind, clock, say)
         base = Stacks(aws, name).find("base") if _replaces_subnet(cluster.profile, profile) else None
@@ -83,11 +99,10 @@ def _replaces_subnet(old: Profile, new: Profile) -> bool:
 
 
 def _require_same_plan(agreed: Plan, now: Plan) -> None:
-    if (agreed.deployed, agreed.starting_pools, agreed.abandoned_stacks) != (
-        now.deployed,
-        now.starting_pools,
-        now.abandoned_stacks,
-    ):
+    before, after = (
+        (plan.deployed, plan.changes, plan.starting_pools, plan.abandoned_stacks) for plan in (agreed, now)
+    )
+    if before != after:
         raise OvertakenError(
             "Someone has changed the cluster since this deploy was planned, so it has not been carried out. "
             "Deploy again to see what it would do now."
