@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,6 +25,24 @@ if TYPE_CHECKING:
     from gpuyard.aws.clients import Aws
     from gpuyard.cluster.handle import ClusterHandle
 
+
+def _choose_cdk_output(context: typer.Context, verbose: bool) -> bool:
+    """Applies `--verbose` to every run of the CDK CLI until the command ends."""
+    from gpuyard.cli.stack_lines import StackLines
+    from gpuyard.cluster.cdk import progress_display
+
+    earlier = progress_display.set(None if verbose else StackLines())
+    context.call_on_close(lambda: progress_display.reset(earlier))
+    return verbose
+
+
+# A command only has to declare `verbose: Verbose = False`.
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose", callback=_choose_cdk_output, help="Show all of CDK's output, and not one line for each stack."
+    ),
+]
 ProfileFile = Annotated[Path, typer.Argument(metavar="PROFILE", help="A YAML or JSON profile.")]
 Cluster = Annotated[str, typer.Argument(metavar="CLUSTER", help="A profile's path, or a deployed cluster's name.")]
 Region = Annotated[
@@ -113,8 +133,7 @@ def read_edited_profile(cluster: str) -> Profile | None:
     return read_profile(file) if file else None
 
 
-def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
-    """Resolves CLUSTER and `--region` to the region's AWS clients and the cluster's name."""
+def _resolve(cluster: str, region: str | None) -> tuple[Aws, str]:
     from gpuyard.operations.preflight.checks import require_account
 
     if (file := profile_file(cluster)) is None:
@@ -128,8 +147,32 @@ def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
     return aws, profile.name
 
 
+def find_cluster(cluster: str, region: str | None) -> tuple[Aws, str]:
+    """Resolves CLUSTER and `--region` to the region's AWS clients and the cluster's name.
+
+    It warns if CLUSTER is a profile that differs from what is deployed.
+    """
+    aws, name = _resolve(cluster, region)
+    with warning_of_edits(aws, name, profile_file(cluster)):
+        return aws, name
+
+
 def open_named_cluster(cluster: str, region: str | None) -> ClusterHandle:
-    """Opens the deployed cluster that CLUSTER and `--region` refer to."""
+    """Opens the deployed cluster that CLUSTER and `--region` refer to, and warns as `find_cluster` does."""
     from gpuyard.operations.connect import open_cluster
 
-    return open_cluster(*find_cluster(cluster, region), Clock.from_environment(), say)
+    aws, name = _resolve(cluster, region)
+    with warning_of_edits(aws, name, profile_file(cluster)):
+        return open_cluster(aws, name, Clock.from_environment(), say)
+
+
+@contextlib.contextmanager
+def warning_of_edits(aws: Aws, name: str, file: Path | None) -> Iterator[None]:
+    """Compares a profile with its deployed cluster while the block runs, and then warns if the two differ."""
+    from gpuyard.cli.reports.edits import edits_warning
+    from gpuyard.operations.deploy_edits import start_comparison
+
+    result = start_comparison(aws, name, file) if file else None
+    yield
+    if file and result and (warning := edits_warning(file, result())):
+        say(warning)

@@ -10,6 +10,7 @@ from gpuyard.cli.arguments import (
     Cluster,
     OnlyPool,
     Region,
+    Verbose,
     Yes,
     open_named_cluster,
     read_edited_profile,
@@ -25,6 +26,7 @@ def up(
     ] = False,
     region: Region = None,
     yes: Yes = False,
+    verbose: Verbose = False,
 ) -> None:
     """Start pools, or resize them to the profile's number of nodes. A released cluster is rebuilt first."""
     from gpuyard.operations.up import bring_up
