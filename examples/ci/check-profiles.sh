@@ -16,15 +16,22 @@ if ! gpuyard validate "$@" >&2; then
     fail "A profile is not valid."
     exit 1
 fi
+# One run starts CDK and its validator once for all profiles.
+if ! gpuyard synth "$@" --out "$work/out" >&2; then
+    fail "A profile cannot be synthesized, or two have the same name."
+    exit 1
+fi
 # The entire base commit is extracted, because an old profile may refer to a setup script.
 mkdir "$work/base"
 git archive "$base" | tar -x -C "$work/base"
 
 status=0
 for profile in "$@"; do
-    out=$(mktemp -d "$work/out.XXXX") lint_failed=
-    gpuyard synth "$profile" --out "$out" >&2
-    region=$(gpuyard cost "$profile" --json 2>/dev/null | python3 -c 'import json, sys; print(json.load(sys.stdin)["region"])')
+    read -r name region < <(gpuyard cost "$profile" --json 2>/dev/null |
+        python3 -c 'import json, sys; report = json.load(sys.stdin); print(report["name"], report["region"])')
+    out=$work/out lint_failed=
+    # Of several profiles, each gets a folder with its cluster's name.
+    if [ $# -gt 1 ]; then out=$out/$name; fi
     # W3005 is a redundant DependsOn that CDK puts on every function.
     cfn-lint --ignore-checks W3005 --regions "$region" --template "$out"/*.template.json >&2 </dev/null ||
         lint_failed=yes

@@ -104,12 +104,16 @@ def test_the_example_for_ci_checks_and_prices_a_changed_profile(tmp_path):
     profile.write_text(re.sub(r"nodes: \d+", "nodes: 9", profile.read_text()))
     no_keys = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
 
-    def comment(limit, expect):
+    def comment(limit, expect, *others):
         script = ROOT / "examples/ci/check-profiles.sh"
-        return run(script, "HEAD", limit, "a.yaml", env=no_keys, cwd=tmp_path, expect=expect).stdout
+        return run(script, "HEAD", limit, "a.yaml", *others, env=no_keys, cwd=tmp_path, expect=expect).stdout
 
     passed = comment(500, expect=0)
     assert ("| added | nodes | main: 9 x" in passed, "The log" in passed) == (True, False)
     assert "**This is over the limit of 1 USD" in comment(1, expect=1)
+    (tmp_path / "b.yaml").write_text(re.sub(r"(?m)^name: .*", "name: other", profile.read_text()))
+    both = comment(500, 0, "b.yaml")
+    assert (both.count("### Cost of"), "See the log" in both) == (2, False)
+    assert "two have the same name" in comment(500, 1, "a.yaml")
     profile.write_text("nodes: many")
     assert "**A profile is not valid." in comment(500, expect=1)
