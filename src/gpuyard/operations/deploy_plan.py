@@ -24,6 +24,7 @@ from gpuyard.profile.unsafe_edits import Refusal, refusals
 from gpuyard.state.records import CLUSTER, PoolState, Release
 from gpuyard.state.table import MissingTableError, Records
 from gpuyard.teardown.clients import ClusterClients
+from gpuyard.teardown.commands import require_no_live_job
 from gpuyard.teardown.scheduler import read_workload
 from gpuyard.teardown.workload import Workload
 from gpuyard.util.clock import Clock
@@ -107,8 +108,12 @@ def read_plan(aws: Aws, profile: Profile) -> Plan:
         workload = read_workload(SCHEDULERS, clients, records, Clock.from_environment().now()).checked_for_command()
         with _noting(obstacles):
             require_no_release(profile.name, records)
-    # A job that waits for nodes needs its pool as much as one that runs.
-    in_use = {*running, *(job.pool for job in workload.jobs if job.pool)}
+    # A job that waits for nodes needs its pool as much as one that runs. One in the queue needs only that it exists.
+    in_use = {*running, *(job.pool for job in workload.jobs if job.pool and not job.is_queued)}
+    kept_pools = {pool.name for pool in profile.compute}
+    with _noting(obstacles):
+        stranded = [job for job in workload.jobs if job.is_queued and job.pool not in kept_pools]
+        require_no_live_job(clients.id, Workload(jobs=stranded))
     known = records.names(PoolState) if records else [group.pool for group in groups]
     starting = [pool.name for pool in profile.compute if pool.start and pool.name not in known]
     bucket = profile.storage.checkpoints.bucket

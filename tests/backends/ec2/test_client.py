@@ -12,6 +12,7 @@ from gpuyard.jobs.access_checks import require_network
 from gpuyard.jobs.client import Target
 from gpuyard.jobs.request import read_request
 from gpuyard.operations.connect import open_cluster
+from gpuyard.operations.deploy_plan import read_plan
 from gpuyard.operations.jobs import all_jobs, wanted_job
 from gpuyard.operations.park import park_pools
 from gpuyard.operations.up import start_pools
@@ -19,7 +20,7 @@ from gpuyard.util.clock import Clock
 from gpuyard.util.errors import InputError, OperationError
 from tests.support.accounts import without_schedule
 from tests.support.audit import audited_sandbox
-from tests.support.commands import run
+from tests.support.commands import eventually, run
 from tests.support.jobs import SMALL_TYPE, Yard, script
 from tests.support.profiles import make_profile, pool
 
@@ -122,6 +123,23 @@ def test_jobs_of_two_people_wait_in_turn_and_each_command_says_whose_they_are(ya
         ("waiting", None, True),
         ("cancelled", None, False),
     ]
+
+
+def test_a_parked_pool_with_a_queue_can_be_edited_but_not_removed(yard, folder):
+    for name in ("holder", "waiter"):
+        yard.run(folder, "--pool", "a", "--name", name, "--queue", "--detach", "--", "job.py")
+    park_pools(handle := handle_of(yard), ["a"], at_once=True)
+    eventually(lambda: not any(group.instances for group in yard.clients.groups.find_all()))
+    first, second = handle.profile.compute
+
+    def plan(*pools):
+        return read_plan(yard.aws, handle.profile.model_copy(update={"compute": list(pools)}))
+
+    edited = plan(first.model_copy(update={"instance_type": "g6.8xlarge"}), second)
+    assert (edited.refusals, edited.obstacles) == ([], [])
+    assert "gpuyard cancel demo waiter" in plan(second).obstacles[0]
+    assert "which waits for `gpuyard up`: parked manually" in wanted_job(handle, None).reason
+    yard.gpuyard("cancel", "demo", "waiter")
 
 
 def test_a_teardown_lambda_from_before_the_queue_is_not_given_one(yard, folder, monkeypatch):

@@ -52,7 +52,8 @@ def judge_stop(world, pool, state):
         return
     # A command that has slept since its pass began may still record what was right then.
     judged_at = world.actor.leased_at
-    require(judged_at >= pool.hold_until, "a held pool was stopped")
+    # It may also have slept before it read the clock, and a hold that has run out since keeps nothing.
+    require(world.time >= pool.hold_until, "a held pool was stopped")
     require(not world.live_job(pool), "a pool was stopped under a job")
     if unreadable:
         require(not policy.dry_run, "a dry run stopped a pool")

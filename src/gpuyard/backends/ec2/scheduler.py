@@ -190,7 +190,14 @@ class Ec2Scheduler(Scheduler):
         name = pool.settings.name
         if pool.decision.action == "wake":
             self.records.save(queue := replace(queue, wakes=queue.wakes + 1))
-        if job := start_next_job(self.clients, context, pool, queue, self._jobs.get(name)):
+        try:
+            job = start_next_job(self.clients, context, pool, queue, self._jobs.get(name))
+        except Exception:
+            # The change may have been made and its answer lost, so this pass no longer knows which job has the pool.
+            self._jobs.pop(name, None)
+            self._pools_with_unknown_job.add(name)
+            raise
+        if job:
             self._jobs[name] = JobSnapshot(job, Progress(job.id))
             self._record_topology(pool)
 

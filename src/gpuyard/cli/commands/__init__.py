@@ -6,7 +6,18 @@ A command imports its workflow inside its function, so that `gpuyard --help` and
 # Each command is the function NAME in the module NAME, with `_` for `-`. `--help` lists them under these headings.
 PANELS = {
     "Offline": ("init", "validate", "schema", "synth", "cost", "advise", "sandbox"),
-    "Against an account": ("preflight", "deploy", "status", "up", "park", "hold", "release", "destroy", "sweep"),
+    "Against an account": (
+        "preflight",
+        "diff",
+        "deploy",
+        "status",
+        "up",
+        "park",
+        "hold",
+        "release",
+        "destroy",
+        "sweep",
+    ),
     "Jobs": ("run", "check", "jobs", "logs", "cancel"),
     "Nodes and files": ("shell", "forward", "ssh-config", "cp", "ls"),
 }

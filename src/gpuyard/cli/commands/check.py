@@ -13,6 +13,7 @@ from gpuyard.cli.arguments import (
     OnPool,
     Region,
     ThenPark,
+    Verbose,
     Yes,
     open_named_cluster,
 )
@@ -31,6 +32,7 @@ def check(
     region: Region = None,
     as_json: AsJson = False,
     yes: Yes = False,
+    verbose: Verbose = False,
 ) -> None:
     """Time an all-reduce on every node of a pool, and compare it with the published figure for the type."""
     from gpuyard.operations.check import check_result, start_check

@@ -11,6 +11,7 @@ from gpuyard.cli.arguments import (
     ProfileFile,
     connect,
     read_profile,
+    warning_of_edits,
 )
 from gpuyard.cli.output import print_json, show
 from gpuyard.cli.reports.plan import checks_table
@@ -23,7 +24,8 @@ def preflight(file: ProfileFile, as_json: AsJson = False) -> None:
 
     profile = read_profile(file)
     aws = connect(profile.region)
-    checks = Preflight(aws, profile, require_account(aws, profile), [pool.name for pool in profile.compute]).run()
+    with warning_of_edits(aws, profile.name, file):
+        checks = Preflight(aws, profile, require_account(aws, profile), [pool.name for pool in profile.compute]).run()
     failed = any(check.result == "failed" for check in checks)
     if as_json:
         print_json({"failed": failed, "checks": [dataclasses.asdict(check) for check in checks]})

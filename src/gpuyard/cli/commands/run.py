@@ -13,6 +13,7 @@ from gpuyard.cli.arguments import (
     Image,
     OnPool,
     Region,
+    Verbose,
     Yes,
     open_named_cluster,
     read_edited_profile,
@@ -76,6 +77,7 @@ def run(
     ] = False,
     region: Region = None,
     yes: Yes = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run a script or a command on every node of a pool or on SageMaker, and keep it alive. Ctrl-C only detaches."""
     from gpuyard.jobs.client import Target
