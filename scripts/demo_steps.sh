@@ -10,8 +10,6 @@ show() {
     printf '\n$ %s\n' "$*"
     "$@"
 }
-# CDK reports every resource twice; the demo keeps the lines about whole stacks.
-brief() { show "$@" 2>&1 | grep --line-buffered -vE ' \| .* \| |: (start|success): |^Stack ARN|^arn:|✨|^$'; }
 wait_for() {
     for _ in {1..120}; do
         [[ $(gpuyard status "$cluster") == *" is $1."* ]] && return
@@ -27,7 +25,7 @@ show cat "$profile"
 show gpuyard validate "$profile"
 
 heading "The real CDK CLI deploys it, to an emulated account"
-brief gpuyard deploy "$profile" --yes
+show gpuyard deploy "$profile" --yes
 
 heading "Each node runs the real boot script, against stand-ins for its GPUs and network cards"
 wait_for running
@@ -50,7 +48,7 @@ wait_for released
 show gpuyard status "$cluster"
 
 heading "Monday: it comes back, and so does the checkpoint"
-brief gpuyard up "$cluster" --yes
+show gpuyard up "$cluster" --yes
 wait_for running
 nodes=("$GPUYARD_SANDBOX"/nodes/*)
 printf '\n$ cat /fsx/checkpoints/llama/step-1000\n'
