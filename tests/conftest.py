@@ -8,6 +8,7 @@ import botocore.session
 import pytest
 
 from gpuyard.aws.clients import Aws
+from gpuyard.cluster.cdk import progress_display
 from gpuyard.sandbox.settings import sandbox_environment
 from gpuyard.util.clock import Clock
 from tests.support.audit import audited_sandbox
@@ -36,6 +37,12 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(autouse=True)
+def _with_cdks_own_output():
+    """A command line that is refused after `--verbose` was read leaves its display set. A real process ends there."""
+    progress_display.set(None)
 
 
 @pytest.fixture(scope="session")

@@ -177,11 +177,12 @@ def test_a_contradiction_fails_at_once_with_the_fix(build, words):
         build(OwnApp())
 
 
-def test_without_the_guard_the_file_system_is_retained_and_teardown_can_delete_nothing(example):
+def test_without_the_guard_the_file_system_is_retained_and_teardown_can_delete_no_resource(example):
     assert example.resource("FSx::FileSystem")["DeletionPolicy"] == "RetainExceptOnCreate"
     actions = {action for statement in example.statements("Teardown") for action in as_list(statement["Action"])}
     assert "autoscaling:UpdateAutoScalingGroup" in actions
-    assert not any("Delete" in action for action in actions)
+    # It deletes a job's record from the queue in its own state table, and no resource.
+    assert {action for action in actions if "Delete" in action} == {"dynamodb:DeleteItem"}
 
 
 def test_another_client_gets_both_of_lustres_port_ranges():

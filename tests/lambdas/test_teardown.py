@@ -11,6 +11,8 @@ from cfnlint.data import AdditionalSpecs
 from cfnlint.helpers import load_resource
 
 from gpuyard.aws.stacks import Stack, Stacks
+from gpuyard.backends.ec2.queue import Queue
+from gpuyard.state.history import HistoryEntry
 from gpuyard.state.lease import BusyError, lease
 from gpuyard.state.records import LeaseRecord, LustreState
 from gpuyard.state.table_protection import set_protection
@@ -20,7 +22,7 @@ from gpuyard.util.errors import OperationError
 from tests.support.accounts import answer_with, deploy_assembly, unique_name
 from tests.support.boto3_only import boto3_only
 from tests.support.commands import aws_in, eventually, run
-from tests.support.guest.role_audit import Judge, action_of
+from tests.support.guest.role_audit import Judge, checked_calls
 from tests.support.profiles import LUSTRE, ROOT
 from tests.support.templates import as_list, sample, variant
 
@@ -49,7 +51,7 @@ def every_call(sandbox, cluster):
     """Makes each call of the Lambda's clients, and returns them. Only the deletions are not carried out."""
     aws, calls = aws_in(sandbox), []
     aws.session.events.register(
-        "provide-client-params", lambda params, model, **_: calls.append((action_of(model), params))
+        "provide-client-params", lambda params, model, **_: calls.extend(checked_calls(model, params))
     )
     clients, now = ClusterClients.of(aws, cluster), time.time()
     answer_with(aws.cloudformation, "DeleteStack", {})
@@ -60,6 +62,8 @@ def every_call(sandbox, cluster):
     )
     with lease(clients.table):
         lustre = clients.table.control().get(LustreState, "cluster")
+        clients.table.control().save_together([Queue("main"), entry := HistoryEntry("any")])
+        clients.table.control().save_together([], deleted=[clients.table.get(HistoryEntry, entry.name)])
     (group,) = clients.groups.find_all()
     admin = aws_in(sandbox).autoscaling
     admin.update_auto_scaling_group(AutoScalingGroupName=group.name, MinSize=1)

@@ -32,7 +32,7 @@ def test_a_job_says_what_it_resumes_from_and_when_it_has_saved_nothing(sandbox, 
     assert (found, "resumes" in said, "Its checkpoints go to s3://" in said) == ("", False, True), said
     checkpoint = eventually(lambda: yard.jobs()[-1]["checkpoint"])
     assert (checkpoint["name"], checkpoint["bytes"]) == ("step-1", 16)
-    assert re.search(r"succeeded .* step-1, .* ago", yard.gpuyard("jobs", "demo").stdout)
+    assert re.search(r"succeeded .*\s+checkpoint in S3: step-1, .* ago", yard.gpuyard("jobs", "demo").stdout)
 
     found, said = run()
     assert found == "step-1"

@@ -32,7 +32,7 @@ def test_it_refuses_a_dearer_cluster_than_it_was_allowed(sandbox):
     assert ("higher --max-usd" in refused.stderr, leftovers(sandbox)) == (True, [])
 
 
-@pytest.mark.parametrize("moment", ["-compute: deploying", "Submitted smoke"], ids=["deploying", "training"])
+@pytest.mark.parametrize("moment", ["-teardown +created", "Submitted smoke"], ids=["deploying", "training"])
 def test_it_cleans_up_when_its_terminal_closes(sandbox, moment):
     with subprocess.Popen(
         hearing_signals(ROOT / "scripts/smoke-aws", "--yes"),
@@ -41,7 +41,7 @@ def test_it_cleans_up_when_its_terminal_closes(sandbox, moment):
         stderr=subprocess.PIPE,
         text=True,
     ) as smoke:
-        assert any(moment in line for line in iter(smoke.stderr.readline, ""))
+        assert any(re.search(moment, line) for line in iter(smoke.stderr.readline, ""))
         smoke.send_signal(signal.SIGHUP)
         smoke.stderr.close()
         summary = smoke.stdout.read()

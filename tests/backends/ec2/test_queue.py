@@ -388,6 +388,15 @@ def test_a_job_that_follows_at_once_pays_nothing_of_the_last_ones_time_nor_of_id
     assert (jobs, meter.idle_usd) == (pytest.approx([8, 8]), pytest.approx(4 * 5.5 + 4 * 2))
 
 
+def test_a_job_is_counted_from_its_submission_even_on_nodes_that_no_pass_has_seen():
+    world, _ = cluster()
+    command(world, "up", {"main": 4})
+    world.tick()
+    run(world, 5)
+    world.tick(30)
+    assert costs(world)[0] == pytest.approx([2])
+
+
 def test_an_unknown_price_gives_an_unknown_cost():
     world, _ = cluster(node_usd=None)
     run(world, 2)

@@ -128,6 +128,13 @@ def action_of(model):
     return f"{_PREFIXES.get(prefix, prefix)}:{_S3_ACTIONS.get(model.name, model.name)}"
 
 
+def checked_calls(model, params):
+    """Returns the actions that IAM checks for a call, each with its parameters. A transaction has one for each item."""
+    if model.name != "TransactWriteItems":
+        return [(action_of(model), params)]
+    return [(f"dynamodb:{kind}Item", item) for each in params["TransactItems"] for kind, item in each.items()]
+
+
 def _object_call(request):
     """The action and the parameters of a request about an object, whose path begins with the bucket."""
     url = urlsplit(request.url)
@@ -157,12 +164,8 @@ def audit_this_process(role, file):
                     log.write(line + "\n")
 
     def before_call(params, model, **_):
-        if model.name == "TransactWriteItems":
-            # IAM has no such action. It checks each item as the call that the item stands for.
-            for kind, item in (part for each in params["TransactItems"] for part in each.items()):
-                audit(f"dynamodb:{kind}Item", item)
-            return
-        audit(action_of(model), params)
+        for action, given in checked_calls(model, params):
+            audit(action, given)
         if "CopySource" in params:
             audit("s3:GetObject", params["CopySource"])
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar, TypeVar
 
-from gpuyard.backends.ec2.meter import Meter, accrued, job_cost
+from gpuyard.backends.ec2.meter import Meter, accrued, first_meter, job_cost, with_nodes
 from gpuyard.state.history import with_entry
 from gpuyard.state.job_records import Job, JobSnapshot, PastJob, Result
 from gpuyard.state.records import (
@@ -18,6 +18,7 @@ from gpuyard.state.records import (
     HISTORY_PARTITION,
     TEMPORARY_CAUSES,
     UNUSED_CAUSES,
+    PoolSettings,
     PoolState,
     Record,
     Spend,
@@ -163,10 +164,13 @@ def give_pool_to(
     """Makes a job the pool's job, and moves the `earlier` one, which has ended, into the history with its cost."""
     current = _stored_as(Job, job, job.pool)
     saved, meter = [current, *also_saved], records.get_if_readable(Meter, job.pool)
+    meter = meter or first_meter(job.pool, earlier, now, replaces_damaged=job.pool in records.names(Meter))
     if earlier:
         cost = job_cost(meter, earlier, now, billing_nodes)
         saved += _for_history(replace(earlier.job, result=earlier.result, cost_usd=cost))
-    if meter:
-        saved.append(replace(accrued(meter, earlier, now, billing_nodes), job_id=job.id, job_usd=0))
+    if job.cost_usd is not None and (settings := records.get_if_readable(PoolSettings, job.pool)):
+        # The meter gets the present rate too, or a short job on nodes that no pass has seen yet would seem free.
+        meter = with_nodes(accrued(meter, earlier, now, billing_nodes), settings, billing_nodes)
+        saved.append(replace(meter, job_id=job.id, job_usd=0))
     records.save_together(saved, deleted=[job] if isinstance(job, QueuedJob) else [])
     return current

@@ -218,7 +218,7 @@ class Ec2Scheduler(Scheduler):
     def _count_costs(self, pool: HandledPool, context: PassContext) -> None:
         name, nodes = pool.settings.name, pool.group.nodes
         earlier = self.records.get_if_readable(Meter, name)
-        # Only the Lambda begins a meter. Beside a Lambda of an earlier release, commands would read it too rarely.
+        # A command's pass begins no meter. Beside a Lambda of an earlier release, it would be read too rarely.
         if (earlier is None and not context.unattended) or name in self._pools_with_unknown_job:
             return
         if nodes or (earlier and earlier.nodes):
