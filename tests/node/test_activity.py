@@ -131,8 +131,16 @@ def test_polling_of_any_size_and_period_is_not_work(usual, period):
     assert minutes_of_work(usual[minute % len(usual)] + 50 * polls[minute] for minute in range(600)) == []
 
 
-def test_a_tab_that_is_opened_later_and_forgotten_counts_for_half_an_hour_at_most():
-    assert minutes_of_work([6.3] * 100 + IDLE_JUPYTER * 50) == list(range(103, 131))
+def test_a_tab_that_is_opened_later_and_forgotten_counts_for_an_hour_at_most():
+    assert minutes_of_work([6.3] * 100 + IDLE_JUPYTER * 50) == list(range(103, 159))
+
+
+@pytest.mark.parametrize("minutes_between_pauses", [6, 15, 24])
+def test_editing_all_day_from_the_first_minute_never_looks_idle_for_half_an_hour(minutes_between_pauses):
+    day = ((EDITING * (minutes_between_pauses // 3) + IDLE_VS_CODE[:2]) * 60)[:480]
+    worked = minutes_of_work(day + IDLE_VS_CODE * 20)
+    assert max(later - earlier for earlier, later in itertools.pairwise([0, *worked, len(day)])) < 30
+    assert worked[-1] <= len(day)
 
 
 def test_ss_is_needed_only_once_someone_has_connected(watched):

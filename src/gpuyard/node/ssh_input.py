@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import statistics
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
 from gpuyard.util.durations import MINUTE
 
 _REMEMBERED_MINUTES = 60
-# A slow poll can fall into two minutes in a row. One that reaches three is in most minutes, and so in the median.
+# A slow poll can fall into two minutes in a row. One that reaches three is in any two, and so in the quietest two.
 _RAISED_MINUTES = 3
 _RAISED_FACTOR, _RAISED_MARGIN_BYTES = 1.5, 2048
 
@@ -19,8 +19,9 @@ class SshInput:
     """What one SSH connection has brought to the node, minute by minute.
 
     The connection is encrypted, and no fixed rate fits: an idle JupyterLab sends more than typing in VS Code does. But
-    polling is steady, so work is a lasting rise above the connection's own median. What the node sends back is ignored,
-    since any poll can have a large answer. docs/connecting.md has the measurements.
+    polling never pauses and a person does, so work is a lasting rise above the connection's quietest two minutes in a
+    row. An average would not do, because steady work becomes the average. What the node sends back is ignored, since
+    any poll can have a large answer. docs/connecting.md has the measurements.
     """
 
     # When the current minute began, and the connection's total at that time.
@@ -34,5 +35,7 @@ class SshInput:
             return False
         self._minutes.append((total - self.total) * MINUTE / (now - self.since))
         self.since, self.total = now, total
-        raised = _RAISED_FACTOR * statistics.median(self._minutes) + _RAISED_MARGIN_BYTES
-        return len(self._minutes) > _RAISED_MINUTES and min(list(self._minutes)[-_RAISED_MINUTES:]) > raised
+        if len(self._minutes) <= _RAISED_MINUTES:
+            return False
+        polling = min(map(max, itertools.pairwise(self._minutes)))
+        return min(list(self._minutes)[-_RAISED_MINUTES:]) > _RAISED_FACTOR * polling + _RAISED_MARGIN_BYTES
