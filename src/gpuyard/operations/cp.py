@@ -136,6 +136,8 @@ class Copy:
             else:
                 copier = CopyWithinS3(origin, _named(items, destination.name), into, journal, self.bars, self.outcome)
             needed = copier.needed()
+            if self.is_file and self.outcome.skipped_links:
+                raise OperationError(f"{source} is a symbolic link. Copy the file that it leads to.")
             # Comparing the files can take long enough for a job to start.
             live = live_jobs(cluster, jobs := _job_names(folder + name for name in needed))
             if live:

@@ -129,6 +129,14 @@ def test_links_that_fsx_has_exported_become_links_unless_they_lead_outside(shell
     assert "is a symbolic link to step/w" in shell.cp("c:work/x/last", "one", expect=1)
 
 
+def test_a_link_that_fsx_has_exported_is_not_turned_into_a_file_by_a_copy_within_s3(shell):
+    shell.put({"epoch-3.ckpt": b"weights"}, "checkpoints/a/", Metadata={"file-permissions": "0100644"})
+    shell.put({"last.ckpt": b"epoch-3.ckpt"}, "checkpoints/a/", Metadata={"file-permissions": "0120777"})
+    assert "within S3: last.ckpt." in shell.cp("c:checkpoints/a", "c:checkpoints/b")
+    assert "is a symbolic link" in shell.cp("c:checkpoints/a/last.ckpt", "c:checkpoints/b/", expect=1)
+    assert shell.objects("checkpoints/b/") == {"epoch-3.ckpt": b"weights"}
+
+
 def test_names_that_the_disk_cannot_tell_apart_do_not_replace_each_other(shell, monkeypatch):
     monkeypatch.setattr(Download, "_ignores_case", lambda self: True)
     shell.put({"Log": b"1", "log": b"2"}, "work/x/")

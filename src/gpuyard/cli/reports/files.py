@@ -88,9 +88,9 @@ def _some(names: list[str], line: str) -> list[str]:
 def outcome_text(copy: Copy) -> str:
     """Says what a copy has done, and why each of the first files that it has left out was not copied."""
     outcome, lines = copy.outcome, []
-    if outcome.skipped_links:
+    if outcome.skipped_links and not copy.is_file:
         names = listing(_some([printable(name) for name in outcome.skipped_links], "{} more"), "and")
-        why = "S3 has none" if copy.target_cluster else "they would lead out of the target"
+        why = "only files are copied within S3" if copy.target_cluster else "they would lead out of the target"
         lines.append(f"warning: symbolic links were left out, because {why}: {names}.")
     problems = [printable(f"error: {name or copy.source}: {why}.") for name, why in outcome.problems.items()]
     lines += _some(problems, "error: {} more files were not copied.")

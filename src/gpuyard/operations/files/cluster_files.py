@@ -21,6 +21,9 @@ from gpuyard.util.wording import count, nearest
 _IN_JOB_FOLDER = re.compile(rf"checkpoints/({NAME_PATTERN})/")
 _MOST_READS = 5
 _MOST_NAMES_COMPARED = 1000
+# FSx exports a symbolic link as an object that has this type in its metadata, and the link's target as its content.
+LINK_MODE = re.compile(r"0*12[0-7]{4}")
+LONGEST_LINK_BYTES = 4095
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from gpuyard.node.transfer.messages import Target
 from gpuyard.node.transfer.objects import stays_in_folder
 from gpuyard.node.transfer.scheduler import Steps
 from gpuyard.operations.files import steps
-from gpuyard.operations.files.cluster_files import ClusterFiles, Item
+from gpuyard.operations.files.cluster_files import LINK_MODE, LONGEST_LINK_BYTES, ClusterFiles, Item
 from gpuyard.operations.files.copying import Bar, Bars, Outcome, Pair, find_equal, has_changed_in_s3, transfer
 from gpuyard.operations.files.journal import Journal, local_version
 from gpuyard.operations.files.sources import STAGING_PREFIX
@@ -29,9 +29,6 @@ from gpuyard.util.quantities import size_text
 
 # How often a download follows the files of its commit when a running job moves them.
 _MOST_ROUNDS = 4
-# FSx exports a symbolic link as an object that has this type in its metadata, and the link's target as its content.
-_LINK_MODE = re.compile(r"0*12[0-7]{4}")
-_LONGEST_LINK_BYTES = 4095
 
 
 @dataclass
@@ -193,7 +190,7 @@ class Download:
         else:
             target = Target(str(staged := self._staging / secrets.token_hex(8)), size, 0, size)
             (answer,) = yield [Request("GetObject", item.key, headers={"If-Match": item.etag}, target=target)]
-            if _LINK_MODE.fullmatch(answer.file_mode) and size <= _LONGEST_LINK_BYTES:
+            if LINK_MODE.fullmatch(answer.file_mode) and size <= LONGEST_LINK_BYTES:
                 self._link(name, os.fsdecode(staged.read_bytes()))
                 return item.etag
             steps.flush_to_disk(staged)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from boto3.s3.transfer import TransferConfig
+from botocore.exceptions import ClientError
 from s3transfer.manager import TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
-from gpuyard.operations.files.cluster_files import ClusterFiles, Item
-from gpuyard.operations.files.copying import Bar, Bars, Outcome
+from gpuyard.operations.files.cluster_files import LINK_MODE, LONGEST_LINK_BYTES, ClusterFiles, Item
+from gpuyard.operations.files.copying import Bar, Bars, Outcome, has_changed_in_s3
 from gpuyard.operations.files.journal import Journal
 from gpuyard.operations.files.targets import ClusterTarget, lustre_metadata
 
 # S3 copies a part of this size well within the client's timeout.
 _PART_BYTES = 64 * 2**20
 _COPIES_UNDER_WAY = 100
+_LOOKUPS_UNDER_WAY = 10
 
 
 class _Progress(BaseSubscriber):
@@ -50,7 +53,24 @@ class CopyWithinS3:
                 self.outcome.unchanged += 1
             else:
                 needed.append(name)
-        return needed
+        with ThreadPoolExecutor(_LOOKUPS_UNDER_WAY) as threads:
+            is_link = dict(zip(needed, threads.map(self._is_exported_link, needed), strict=True))
+        self.outcome.skipped_links += [name for name in needed if is_link[name]]
+        return [name for name in needed if not is_link[name]]
+
+    def _is_exported_link(self, name: str) -> bool:
+        """Returns whether FSx has exported this object from a link. Its copy would be a file with a path in it."""
+        source, cluster = self.sources[name], self.origin.cluster
+        if (source.size or 0) > LONGEST_LINK_BYTES:
+            return False
+        try:
+            metadata = cluster.aws.s3.head_object(Bucket=cluster.bucket, Key=source.key)["Metadata"]
+        except ClientError as error:
+            # Its copy then fails too, and is reported with the others.
+            if has_changed_in_s3(error):
+                return False
+            raise
+        return LINK_MODE.fullmatch(metadata.get("file-permissions", "")) is not None
 
     def run(self, names: list[str]) -> None:
         stamps = {name: (self.sources[name].size or 0, self.sources[name].mtime_ns or 0) for name in names}
