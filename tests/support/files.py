@@ -58,9 +58,10 @@ class Shell:
     def add_lustre(self):
         self.configure(lustre=Lustre(capacity_gib=1200))
 
-    def gpuyard(self, *arguments, expect=0, stdin=""):
+    def gpuyard(self, *arguments, expect=0, stdin="", at_terminal=False):
         self._monkeypatch.setattr(sys, "argv", ["gpuyard", *map(str, arguments)])
         self._monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        sys.stdin.isatty = lambda: at_terminal
         with pytest.raises(SystemExit) as ending:
             app.run()
         out, err = self._capsys.readouterr()

@@ -26,7 +26,9 @@ from gpuyard.operations.files.writers import before_reading, live_jobs
 from gpuyard.operations.user import User
 from gpuyard.util.errors import InputError, OperationError
 from gpuyard.util.names import EXPORTED_FOLDERS
-from gpuyard.util.wording import listing
+from gpuyard.util.wording import count, listing
+
+_MOST_EXAMPLES = 3
 
 _T = TypeVar("_T")
 _P = TypeVar("_P", LocalPlace, ClusterPlace)
@@ -54,6 +56,8 @@ class Copy:
     bars: Bars
     # Whether to go ahead without waiting for Lustre's export.
     at_once: bool = False
+    # Whether a person is there to answer. A script's download replaces files without a question, as `cp`'s does.
+    is_attended: bool = False
     outcome: Outcome = field(default_factory=Outcome)
     # What the source becomes, once that is known, and the cluster that it is in.
     destination: Place | None = None
@@ -110,7 +114,18 @@ class Copy:
             raise InputError(f"{destination} is a symbolic link. To copy into it all the same, name it as the target.")
         with open_journal(files.uri(source.path), str(path)) as journal:
             folder = path.parent if self.is_file else path
-            Download(files, folder, journal, self.bars, self.outcome, self.is_file).run(_named(items, path.name))
+            download = Download(files, folder, journal, self.bars, self.outcome, self.is_file, self._confirm_replacing)
+            download.run(_named(items, path.name))
+
+    def _confirm_replacing(self, names: list[str]) -> None:
+        # One slash too many puts a folder's files among the user's own, and a disk keeps no earlier versions.
+        if self.is_attended and not self.is_file:
+            examples = listing(names[:_MOST_EXAMPLES], "and")
+            self.user.say(
+                f"warning: this replaces {count(len(names), 'file')} of yours in {self.destination}/"
+                f"{', such as' if len(names) > _MOST_EXAMPLES else ':'} {examples}."
+            )
+            self.user.confirm("Copy all the same?")
 
     def _copy_in(self, source: Place, target: ClusterPlace) -> None:
         if isinstance(source, LocalPlace):

@@ -46,6 +46,22 @@ def test_slashes_mean_the_same_in_every_direction_and_a_second_run_copies_nothin
     assert up == down == across == dict(zip(names, DATA.values(), strict=False)) | {"old/z": b""}
 
 
+def test_at_a_terminal_a_folders_download_asks_before_it_replaces_the_users_own_files(shell):
+    write_files(HERE, mine := {"README.md": b"mine", "same": b"="})
+    shell.put(theirs := {"README.md": b"model card", "same": b"=", "weights": b"1"}, "work/step-9/")
+    said = shell.cp("c:work/step-9/", ".", at_terminal=True, stdin="n\n", expect=1)
+    assert "this replaces 1 file of yours in ./: README.md." in said
+    assert (read_files(HERE), names_in(HERE)) == (mine, sorted(mine))
+    shell.cp("c:work/step-9/", ".", at_terminal=True, stdin="y\n")
+    assert read_files(HERE) == theirs
+
+    shell.put({"weights": b"2"}, "work/step-9/")
+    assert "Replaced 1 file" in shell.cp("c:work/step-9/", ".", at_terminal=True), "its own copy needs no question"
+    write_files(HERE, {"weights": b"edited"})
+    assert "Give --yes" in shell.cp("c:work/step-9/", ".", at_terminal=True, expect=2)
+    assert "Replaced 1 file" in shell.cp("c:work/step-9/", "."), "a script is not asked"
+
+
 def test_any_name_goes_both_ways_and_stays_text_on_the_screen(shell):
     files = {name: name.encode() for name in ("[red]a b+%20", "模型/é", "bell\x07\x1b[2J", "-x", "back\\slash")}
     write_files(HERE / "in", files | {"empty": b""})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -39,7 +40,8 @@ def cp(
     from gpuyard.operations.files.writers import await_import
 
     open_cluster = functools.cache(lambda cluster: open_named_cluster(cluster, region))
-    copy = Copy(parse_place(source), parse_place(target), open_cluster, Terminal(yes), copy_bar, at_once=now)
+    places = parse_place(source), parse_place(target)
+    copy = Copy(*places, open_cluster, Terminal(yes), copy_bar, at_once=now, is_attended=sys.stdin.isatty())
     try:
         copy.run()
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import stat
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,8 @@ class Download:
     bars: Bars
     outcome: Outcome
     is_one_file: bool
+    # Gets the names of the user's own files that are about to be replaced, and raises to keep them.
+    before_replacing: Callable[[list[str]], None]
     # The files and links that the target has under the names of the source's.
     _present: dict[str, os.stat_result] = field(default_factory=dict)
 
@@ -62,6 +64,8 @@ class Download:
         with self._staging_folder():
             clashing = self._clashing(items)
             wanted = {name: item for name, item in stored.items() if name not in equal and name not in clashing}
+            if own := [name for name in items if name not in equal and name not in clashing and self._is_own(name)]:
+                self.before_replacing(own)
             self._drop_partial_files(wanted)
             self._download(wanted)
             for name, item in items.items():
@@ -70,6 +74,11 @@ class Download:
                         self._link(name, item.link)
                     except (OSError, NodeError) as error:
                         self.outcome.add_failure(name, error)
+
+    def _is_own(self, name: str) -> bool:
+        """Returns whether the target has a file of this name that this copy has not written, or that has changed."""
+        status, (_, written) = self._present.get(name), self.journal.copied.get(name, ("", ""))
+        return status is not None and stat.S_ISREG(status.st_mode) and local_version(status) != written
 
     def _has_room_for(self, name: str, item: Item) -> bool:
         """Returns whether the name is free or may be replaced, and notes the problem if it is not."""
