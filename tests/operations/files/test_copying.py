@@ -84,6 +84,8 @@ def test_any_name_goes_both_ways_and_stays_text_on_the_screen(shell):
         ("data", "c:checkpoints/not a name", "no job would find it"),
         ("data", "c:work/commits/x", "record of the checkpoints"),
         ("c:work/dta", "x", "Did you mean data?"),
+        ("c:work/data/*", "x", "* is no wildcard"),
+        ("c:work/data/a", "-", "output are not places"),
         ("c:work/data/a/", "x", "no files at c:work/data/a/"),
         ("c:work/data", "data/a", "is a folder, and data/a is not"),
         ("c:work/data/a", "pipe", "is a regular file, and pipe is not"),

@@ -93,6 +93,8 @@ class ClusterFiles:
 
     def not_found(self, place: ClusterPlace) -> InputError:
         """Returns the error for a place at which there is nothing."""
+        if "*" in place.path:
+            return InputError(f"There are no files at {place}, and * is no wildcard. Name one file, or a folder.")
         parent = place.path.removesuffix(place.name)
         beside = zip(self.below(parent, recursive=False), range(_MOST_NAMES_COMPARED), strict=False)
         names = (item.path.removeprefix(parent).removesuffix("/") for item, _ in beside)

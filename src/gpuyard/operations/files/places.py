@@ -66,6 +66,8 @@ def parse_place(text: str) -> Place:
     """Reads a place. What precedes its first colon is a cluster, unless it has a slash and is no profile's path."""
     if not text:
         raise InputError(f"A place cannot be empty. Give a local path, {_FORMS}.")
+    if text == "-":
+        raise InputError("Standard input and output are not places. Name a file, and write ./- for one called -.")
     cluster, colon, path = text.partition(":")
     if not colon or ("/" in cluster and not cluster.endswith(_PROFILE_SUFFIXES) and not os.path.isfile(cluster)):  # noqa: PTH113
         return LocalPlace(Path(text), is_folder=text.rpartition("/")[2] in ("", ".", ".."))

@@ -86,7 +86,7 @@ def await_import(cluster: ClusterHandle) -> None:
         return
     if (lustre := cluster.table.get_if_readable(LustreState, CLUSTER)) is None:
         return
-    cluster.say("Waiting: Lustre is importing the files from S3. It goes on if you press Ctrl-C.")
+    cluster.say("Waiting: Lustre is importing the files from S3. Ctrl-C ends only the wait.")
     copied_at = cluster.clock.now()
     while True:
         cluster.clock.sleep(_POLL_SECONDS)
