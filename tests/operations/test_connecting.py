@@ -13,6 +13,7 @@ from botocore.exceptions import ClientError
 from gpuyard.aws import ssm
 from gpuyard.aws.clients import Aws
 from gpuyard.aws.errors import describe_problem
+from gpuyard.cli.app import build_app
 from gpuyard.operations import ssh
 from gpuyard.operations.forward import PollingFilter, listen_on
 from gpuyard.operations.shell import remote_script
@@ -102,6 +103,17 @@ def test_a_missing_program_is_named_before_any_request(plugin, tmp_path, monkeyp
     for connect in (lambda: ssm.start_session(None, INSTANCE), lambda: configuration(cluster(main=1))):
         with pytest.raises(OperationError, match=r"`session-manager-plugin` is not on the path\. Install it: https"):
             connect()
+
+
+@pytest.mark.parametrize("words", [["shell"], ["shell", "--", "true"], ["forward", "1", "--local-port", "0"]])
+def test_a_missing_plugin_is_named_before_a_parked_pool_is_to_be_started(words, tmp_path, monkeypatch):
+    parked = SimpleNamespace(
+        pools=lambda _: ["main"], clients=SimpleNamespace(aws=None, groups=SimpleNamespace(find_all=list))
+    )
+    monkeypatch.setattr(f"gpuyard.cli.commands.{words[0]}.open_named_cluster", lambda *_: parked)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(OperationError, match="needs AWS's Session Manager plugin"):
+        build_app(words[0])([words[0], "demo", *words[1:]], standalone_mode=False)
 
 
 @pytest.mark.parametrize(("version", "in_variable"), [("1.2.497.0", False), ("1.2.536.0", True), ("1.10.0.0", True)])

@@ -30,7 +30,10 @@ def forward(
     """Reach a node's port from this computer, until Ctrl-C."""
     from gpuyard.operations.forward import forward_port, listen_on
     from gpuyard.operations.shell import choose_node
+    from gpuyard.operations.ssh import require_programs
 
     with listen_on(port if local_port is None else local_port) as listener:
         handle = open_named_cluster(cluster, region)
+        # This comes first, so that nobody is told to start nodes that they then cannot reach.
+        require_programs()
         forward_port(handle.clients.aws, choose_node(handle, handle.pools(pool), node), port, listener, say)

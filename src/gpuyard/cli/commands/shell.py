@@ -25,10 +25,17 @@ def shell(
     region: Region = None,
 ) -> None:
     """Open a shell on a node, or run a command there, as the job's user."""
+    from gpuyard.aws.ssm import find_plugin
     from gpuyard.operations.shell import choose_node, command_program, remote_script, shell_program
+    from gpuyard.operations.ssh import require_programs
 
     script = remote_script(command) if command else None
     handle = open_named_cluster(cluster, region)
+    # This comes first, so that nobody is told to start nodes that they then cannot reach.
+    if script:
+        require_programs()
+    else:
+        find_plugin()
     aws, instance = handle.clients.aws, choose_node(handle, handle.pools(pool), node)
     if script:
         # A terminal on the node carries Ctrl-C, but it also rewrites line ends and joins the two output streams.
