@@ -152,3 +152,12 @@ def test_nothing_is_imported_unasked_and_a_path_outside_the_links_fails(shared_s
     assert "elsewhere" in lustre.task_that_is("FAILED")["FailureDetails"]["Message"]
     assert lustre.files == []
     lustre.fsx.delete_file_system(FileSystemId=lustre.id)
+
+
+def test_an_imported_file_has_the_permissions_in_its_objects_metadata(shared_sandbox):
+    lustre = Lustre(shared_sandbox, "data/plain")
+    lustre.s3.put_object(Bucket=lustre.bucket, Key="data/run.sh", Body=b"x", Metadata={"file-permissions": "0100750"})
+    lustre.link("data")
+    lustre.task_that_is("SUCCEEDED")
+    assert (lustre.files, (lustre.root / "data/run.sh").stat().st_mode) == (["data/plain", "data/run.sh"], 0o100750)
+    lustre.fsx.delete_file_system(FileSystemId=lustre.id)

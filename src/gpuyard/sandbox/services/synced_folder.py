@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,7 +82,11 @@ class SyncedFolder:
     def _download(self, name: str, etag: str) -> None:
         file = self.folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(self.s3.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read())
+        stored = self.s3.get_object(Bucket=self.bucket, Key=self.prefix + name)
+        file.write_bytes(stored["Body"].read())
+        if re.fullmatch("[0-7]+", mode := stored["Metadata"].get("file-permissions", "")):
+            # The sandbox itself has to read and replace the file.
+            file.chmod(int(mode, 8) & 0o777 | 0o600)
         self._files[name], self._objects[name] = _stamp(file), etag
 
     def import_listing(self, paths: Collection[str] = ()) -> tuple[int, int]:
