@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from gpuyard.hardware.catalog import catalog
 from gpuyard.node.sensors import Sensors
 from gpuyard.node.system import System
 from gpuyard.operations import ssh
@@ -109,6 +110,11 @@ def test_a_command_has_its_arguments_streams_and_status_as_if_it_ran_here(yard):
     assert (done.stderr, done.returncode) == (b"welcome\nproblem\n", 42)
     assert done.stdout == "|".join(["main", f"{node}/home/gpuyard", *AWKWARD_WORDS, ""]).encode() + BINARY
     eventually(lambda: yard.report(node).why == "a new SSH connection")
+
+
+def test_a_nodes_gpu_uses_no_more_memory_than_its_type_has(yard):
+    (used,) = eventually(lambda: yard.report(yard.nodes[0]).gpu_memory_mib)
+    assert 0 < used <= catalog().types[SMALL_TYPE].gpu_memory_mib
 
 
 def test_a_shell_is_the_jobs_users_login_shell(yard):

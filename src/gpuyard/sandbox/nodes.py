@@ -80,6 +80,7 @@ class Nodes:
             file_systems=self._context.folder / "lustre",
             run_setup=self._context.settings.run_setup,
         )
+        (machine.controls / "memory").write_text(str(hardware.gpu_memory_mib * 3 // 4))
         profile = self._context.client("iam", region).get_instance_profile(
             InstanceProfileName=data["IamInstanceProfile"]["Arn"].rpartition("/")[2]
         )

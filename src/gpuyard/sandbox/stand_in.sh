@@ -3,6 +3,7 @@
 # These files in $GPUYARD_ROOT/sandbox control it:
 #   gpus           the GPUs' names, one per line
 #   load           the GPUs' utilisation in percent. By default 95 while a job runs, and otherwise 0
+#   memory         the MiB in use on each GPU
 #   ecc            how many uncorrectable errors each GPU has had
 #   needs-reset    the GPUs report to the health check that they need a reset
 #   dmesg          the kernel's log, for a line like "NVRM: Xid (PCI:0000:53:00): 79, GPU has fallen off the bus"
@@ -51,13 +52,14 @@ docker)
     fi
     ;;
 nvidia-smi)
-    load=0 ecc=0 temperature=30
+    load=0 ecc=0 temperature=30 memory=70000
+    [[ ! -e $controls/memory ]] || memory=$(<"$controls/memory")
     [[ ! -e $controls/needs-reset ]] || ecc="[N/A]" temperature="[GPU requires reset]"
     [[ ! -e $controls/job-pid ]] || ! kill -0 "$(<"$controls/job-pid")" 2>/dev/null || load=95
     [[ ! -e $controls/ecc ]] || ecc=$(<"$controls/ecc")
     [[ ! -e $controls/load ]] || load=$(<"$controls/load")
     if [[ $1 == *utilization* ]]; then
-        awk -v load="$load" '{ print load + 0 ", 70000, " 30 + load / 2 ", " 70 + 6 * load }' "$controls/gpus"
+        awk -v load="$load" -v memory="$memory" '{ print load + 0 ", " memory ", " 30 + load / 2 ", " 70 + 6 * load }' "$controls/gpus"
     elif [[ $1 == *ecc.errors* ]]; then
         [[ $1 != *temperature* ]] || ecc+=", $temperature"
         awk -v values="$ecc" '{ print NR - 1 ", " values }' "$controls/gpus"
