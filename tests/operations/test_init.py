@@ -58,6 +58,7 @@ def test_two_profiles_never_share_a_name_unless_it_is_given(tmp_path):
     names = [load_profile(tmp_path / f"{number}.yaml").name for number in range(len(commands))]
     assert (len(set(names)), names[-2:]) == (6, ["training", "x"])
     assert "no effect without --write" in run("gpuyard", "advise", "--params", "1B", "--name", "x", expect=2).stderr
+    assert "--name: " in run("gpuyard", *advise, "empty.yaml", "--name", "", cwd=tmp_path, expect=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ def advise(
         # A Capacity Block must be bought before a profile can name it.
         best = next((each for each in choices if each.meets_deadline and each.purchase == "on-demand"), choices[0])
         lustre_gib = lustre_gib_for(advice.checkpoint_gib(task))
-        starter = Starter(name or unique_name(), region, best.instance_type, best.nodes, lustre_gib=lustre_gib)
+        name = unique_name() if name is None else name
+        starter = Starter(name, region, best.instance_type, best.nodes, lustre_gib=lustre_gib)
         say(f"\n{starter_text(write_starter(write, starter, best.hours))}")
         announce_new_profile(write)
