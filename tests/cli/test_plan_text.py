@@ -1,6 +1,7 @@
 """Tests the plan that `diff` and `deploy` show: its prices, its values and its width."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,12 +10,13 @@ from gpuyard.cli.reports.edits import edits_warning
 from gpuyard.cli.reports.plan import first_steps_text, plan_text
 from gpuyard.cost.bill import bill_of
 from gpuyard.cost.price_change import price_changes
-from gpuyard.operations.deploy_plan import Plan
+from gpuyard.operations.deploy_plan import Plan, pool_waits
 from gpuyard.profile import load_profile
 from gpuyard.profile.changes import Change, Script, changes
 from gpuyard.profile.stored import StoredProfile
 from gpuyard.profile.unsafe_edits import refusals
 from gpuyard.profile.update_policy import Effect
+from gpuyard.state.records import PoolState, Spend
 from tests.support.profiles import LUSTRE, SAMPLES, make_profile, pool
 
 UNPRICED = {"compute__instance_type": "p5e.48xlarge"}
@@ -84,6 +86,34 @@ def test_every_plan_between_two_profiles_fits_80_columns():
         plan = plan_between(old, new.model_copy(update={"name": old.name}))
         lines = f"{plan_text(new, plan)}\n{first_steps_text(plan)}".splitlines()
         assert [line for line in lines if len(line) > 80 and not line.strip().startswith("`gpuyard")] == []
+
+
+def block(number, **more):
+    return make_profile(compute=[pool("main", purchase="capacity-block", reservation_id=f"cr-{number:017}", **more)])
+
+
+def parked(cause, **more):
+    return {PoolState: PoolState("main", "parked", 0, "", cause, **more)}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stored", "words"),
+    [
+        (make_profile(), make_profile(), parked("idle"), "stays at zero nodes"),
+        (make_profile(), make_profile(), parked("deploy", awaits_import=True), "starts as soon as Lustre has"),
+        (None, make_profile(), parked("deploy", awaits_import=True), "stays at zero nodes"),
+        (block(1), block(1), parked("block-start"), "starts when its Capacity Block begins"),
+        (block(1), block(2), parked("block-end"), "starts when its Capacity Block begins"),
+        (block(1), block(2, start=False), parked("block-end"), "stays at zero nodes"),
+        (block(1), block(1), parked("hand"), "stays at zero nodes"),
+        (None, make_profile(), {Spend: Spend("", "", 9, 0, 0)}, "starts now"),
+        (None, make_profile(), {Spend: Spend("", "", 9, 0, 0, cap_reached=True)}, "does not start if the monthly"),
+    ],
+)
+def test_the_plan_says_when_a_pool_without_nodes_starts(old, new, stored, words):
+    waits = pool_waits(new, old, SimpleNamespace(get_if_readable=lambda kind, name: stored.get(kind)))
+    plan = Plan([] if PoolState in stored else ["main"], {}, [], pool_waits=waits)
+    assert f"The pool main {words}" in plan_text(new, plan)
 
 
 def test_a_script_is_shown_as_its_edited_lines_within_limits():

@@ -21,7 +21,7 @@ from gpuyard.profile import Profile
 from gpuyard.profile.changes import Change, cluster_changes, stack_changes
 from gpuyard.profile.stored import StoredProfile
 from gpuyard.profile.unsafe_edits import Refusal, refusals
-from gpuyard.state.records import CLUSTER, PoolState, Release
+from gpuyard.state.records import CLUSTER, PoolState, Release, Spend
 from gpuyard.state.table import MissingTableError, Records
 from gpuyard.teardown.clients import ClusterClients
 from gpuyard.teardown.commands import require_no_live_job
@@ -33,6 +33,8 @@ from gpuyard.util.names import BUCKET_OUTPUT, STACK_KINDS, StackKind
 
 # `finish` is for a stack that an earlier deploy has left behind the base stack.
 StackAction = Literal["create", "replace", "delete", "finish"]
+# What a pool without nodes is waiting for: Lustre's import, its Capacity Block, or room under the monthly cap.
+PoolWait = Literal["import", "block", "cap"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Plan:
     refusals: list[Refusal] = field(default_factory=list)
     # What keeps any profile from being deployed at present, each with its fix.
     obstacles: list[str] = field(default_factory=list)
+    # The existing pools that will start by themselves, and the new ones that the cap keeps from starting.
+    pool_waits: dict[str, PoolWait] = field(default_factory=dict)
 
     @property
     def abandoned_stacks(self) -> tuple[StackKind, ...]:
@@ -140,7 +144,26 @@ def read_plan(aws: Aws, profile: Profile) -> Plan:
         is_released=records is not None and _is_released(records, deployed),
         refusals=refusals(profile, deployed, in_use, command_that_ends_sagemaker_job(profile.name, workload)),
         obstacles=obstacles,
+        pool_waits=pool_waits(profile, deployed.get("compute"), records) if records else {},
     )
+
+
+def pool_waits(profile: Profile, deployed: Profile | None, records: Records) -> dict[str, PoolWait]:
+    """Predicts what each pool waits for once `lambdas.pool_registration` has run. `deployed` is the compute stack's."""
+    spend = records.get_if_readable(Spend, CLUSTER)
+    reservations = {pool.name: pool.reservation_id for pool in deployed.compute} if deployed else {}
+    waits: dict[str, PoolWait] = {}
+    for pool in profile.compute:
+        if (state := records.get_if_readable(PoolState, pool.name)) is None:
+            if pool.start and not pool.prepaid and spend and spend.cap_reached:
+                waits[pool.name] = "cap"
+        elif state.awaits_import and pool.name in reservations:
+            waits[pool.name] = "import"
+        elif pool.purchase == "capacity-block":
+            is_new_block = pool.start and pool.reservation_id != reservations.get(pool.name)
+            if is_new_block or state.cause == "block-start":
+                waits[pool.name] = "block"
+    return waits
 
 
 @contextlib.contextmanager

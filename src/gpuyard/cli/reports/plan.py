@@ -25,6 +25,11 @@ _STACK_SENTENCES = {
     "replace": "This deploy deletes {}, and creates it again. It holds no data.",
     "delete": "This deploy deletes {}. It holds no data.",
 }
+_WAIT_SENTENCES = {
+    "import": "The pool {} starts as soon as Lustre has imported the list of files from S3.",
+    "block": "The pool {} starts when its Capacity Block begins. If that has begun already, run `gpuyard up`.",
+    "cap": "The pool {} does not start if the monthly cap is still reached, and then needs `gpuyard up`.",
+}
 
 
 def checks_table(checks: Sequence[Check]) -> str:
@@ -156,12 +161,15 @@ def _stack_sentences(profile: Profile, plan: Plan) -> Iterator[str]:
 
 
 def _pool_sentence(pool: Pool, profile: Profile, plan: Plan) -> str:
+    running = plan.running_pools.get(pool.name)
+    if not running and pool.name in plan.pool_waits:
+        return _WAIT_SENTENCES[plan.pool_waits[pool.name]].format(pool.name)
     if pool.name in plan.starting_pools:
         when = "when its Capacity Block has begun" if pool.purchase == "capacity-block" else "now"
         if when == "now" and profile.storage.lustre:
             when = "as soon as Lustre has imported the list of files from S3"
         return f"The pool {pool.name} starts {when}."
-    if not (running := plan.running_pools.get(pool.name)):
+    if not running:
         return f"The pool {pool.name} stays at zero nodes until `gpuyard up`."
     resize = f"; `gpuyard up` takes it to {pool.nodes}" if running != pool.nodes else ""
     return f"The pool {pool.name} keeps its {count(running, 'node')}{resize}."
