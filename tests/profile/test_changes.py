@@ -6,7 +6,7 @@ import pytest
 
 from gpuyard.cluster.deployed import decode_profiles
 from gpuyard.profile import Profile, load_profile
-from gpuyard.profile.changes import Script, changes, cluster_changes
+from gpuyard.profile.changes import Script, changes, cluster_changes, is_behind
 from gpuyard.profile.stored import StoredProfile, encode_sections
 from gpuyard.profile.update_policy import Effect
 from tests.released.release import golden
@@ -135,6 +135,20 @@ def test_after_a_deploy_that_stopped_halfway_the_old_value_is_the_one_that_the_s
     ]
     third = stored(storage__lustre={"capacity_gib": 2400}, compute__nodes=4, tags={"owner": "me"})
     assert ("compute.main.nodes", "changed", 2, 4) in listed(cluster_changes(deployed, third))
+
+
+@pytest.mark.parametrize(
+    ("storage", "expected"),
+    [
+        ({"datasets": {"c4": "s3://data/c4"}, "lustre": LUSTRE}, True),
+        ({"datasets": {"c4": "s3://data/c4", "pile": "s3://data/pile"}}, True),
+        # This changes no resource, so the compute stack keeps its old metadata after a deploy that has succeeded.
+        ({"datasets": {"renamed": "s3://data/c4/"}}, False),
+    ],
+)
+def test_the_compute_stack_is_behind_if_its_nodes_lack_lustre_or_a_dataset(storage, expected):
+    first, second = make_profile(storage__datasets={"c4": "s3://data/c4"}), make_profile(storage=storage)
+    assert is_behind("compute", stacks(second, compute=first), StoredProfile.of(second)) == expected
 
 
 def test_a_script_that_only_the_base_stack_got_is_still_a_change(tmp_path):

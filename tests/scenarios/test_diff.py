@@ -134,6 +134,11 @@ def test_a_deploy_that_failed_halfway_and_a_release_are_still_something_to_deplo
     }
     assert halfway["prices"][0]["change_usd"] == pytest.approx(2 * 55.04, abs=0.2)
     assert "compute.main.setup" in site.gpuyard("jobs", by_profile=True).text
+    edited = site.profile.read_text()
+    site.edit_profile(compute__setup="setup.sh")
+    # Of the edits that were not deployed, this profile keeps only the script.
+    assert report(site)["stacks"] == {site.stack_name("compute"): "finish"}
+    site.profile.write_text(edited)
     assert "An earlier deploy stopped before" in site.gpuyard("deploy").text
     site.gpuyard("diff", "--exit-code")
 

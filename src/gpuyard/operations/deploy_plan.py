@@ -18,7 +18,7 @@ from gpuyard.cluster.recovery_advice import is_replaceable
 from gpuyard.cost.bill import bill_of, teardown_policy
 from gpuyard.cost.price_change import PriceChange, price_changes
 from gpuyard.profile import Profile
-from gpuyard.profile.changes import Change, cluster_changes, stack_changes
+from gpuyard.profile.changes import Change, cluster_changes, is_behind
 from gpuyard.profile.stored import StoredProfile
 from gpuyard.profile.unsafe_edits import Refusal, refusals
 from gpuyard.state.records import CLUSTER, PoolState, Release, Spend
@@ -101,7 +101,7 @@ def read_plan(aws: Aws, profile: Profile) -> Plan:
         # There is no cluster to compare the profile with.
         raise OperationError("\n".join(obstacles))
     are_stacks_settled = not obstacles
-    stored = deployed_profiles(aws, stacks)
+    stored, new = deployed_profiles(aws, stacks), StoredProfile.of(profile)
     deployed = {kind: each.profile for kind, each in stored.items()}
     before = deployed.get("base")
     groups = clients.groups.find_all() if before else []
@@ -136,10 +136,10 @@ def read_plan(aws: Aws, profile: Profile) -> Plan:
         running_pools=running,
         kept_buckets=kept_buckets(aws, profile.name) if bucket is None and (changes_bucket or not before) else [],
         has_subscribers=_has_subscribers(clients, before, profile),
-        stack_actions=_stack_actions(profile, stacks, replaced, _unfinished_stacks(parts, stacks, stored)),
+        stack_actions=_stack_actions(profile, stacks, replaced, _unfinished_stacks(parts, stacks, stored, new)),
         deployed=before,
         teardown_problem=teardown_problem,
-        changes=cluster_changes(stored, StoredProfile.of(profile)),
+        changes=cluster_changes(stored, new),
         prices=price_changes(bill_of(_as_built(deployed)) if before else None, bill_of(profile)),
         is_released=records is not None and _is_released(records, deployed),
         refusals=refusals(profile, deployed, in_use, command_that_ends_sagemaker_job(profile.name, workload)),
@@ -213,14 +213,20 @@ def _as_built(deployed: Mapping[StackKind, Profile]) -> Profile:
 
 
 def _unfinished_stacks(
-    parts: Parts, stacks: Mapping[StackKind, Stack], stored: Mapping[StackKind, StoredProfile]
+    parts: Parts, stacks: Mapping[StackKind, Stack], stored: Mapping[StackKind, StoredProfile], new: StoredProfile
 ) -> list[StackKind]:
-    """Returns the stacks that lack edits which the base stack has, because a deploy stopped halfway."""
+    """Returns the stacks that lack edits which the base stack has, because a deploy stopped halfway.
+
+    A stack is not among them if `new` takes those edits back.
+    """
     if not stored:
         return []
-    base, teardown = stored["base"], stacks.get("teardown")
-    kinds: list[StackKind] = [kind for kind in stored if kind != "base" and stack_changes(kind, stored, base)]
-    if teardown and teardown.was_complete and parts.teardown_has_other_limits(teardown, teardown_policy(base.profile)):
+    both, teardown = (stored["base"], new), stacks.get("teardown")
+    kinds: list[StackKind] = [
+        kind for kind in stored if kind != "base" and all(is_behind(kind, stored, each) for each in both)
+    ]
+    policies = (teardown_policy(each.profile) for each in both)
+    if teardown and teardown.was_complete and all(parts.teardown_has_other_limits(teardown, each) for each in policies):
         kinds.append("teardown")
     return kinds
 

@@ -75,6 +75,18 @@ def stack_changes(kind: StackKind, deployed: Mapping[StackKind, StoredProfile], 
     return [change for change in own if change.path[2:] != ("usd_per_node_hour",)]
 
 
+def is_behind(kind: StackKind, deployed: Mapping[StackKind, StoredProfile], new: StoredProfile) -> bool:
+    """Says whether the Lustre stack or the compute stack, which must exist, lacks anything of `new`."""
+    has_other_storage = kind == "compute" and _storage_of_nodes(deployed[kind]) != _storage_of_nodes(new)
+    return has_other_storage or bool(stack_changes(kind, deployed, new))
+
+
+def _storage_of_nodes(stored: StoredProfile) -> tuple[bool, set[str]]:
+    """Returns whether the nodes mount Lustre, and the folders that their role may read."""
+    storage = stored.profile.storage
+    return storage.lustre is not None, {dataset.uri.rstrip("/") for dataset in storage.datasets.values()}
+
+
 @dataclass(frozen=True)
 class _Comparison:
     """Two profiles, whose sections are compared key by key."""
