@@ -1,6 +1,7 @@
 """Tests `diff`, the plan in `deploy`, and the warning that a profile differs from its deployed cluster."""
 
 import json
+import os
 import re
 import threading
 
@@ -74,6 +75,9 @@ def test_diff_and_deploy_show_one_plan_and_other_commands_warn_of_edits(site, mo
         answer = site.gpuyard(verb, *options, by_profile=True)
         assert answer.text.count("differs from what is deployed in compute.main.nodes.") == 1
         assert "differs" not in answer.report
+    checked = site.gpuyard("preflight", "--json", by_profile=True)
+    assert checked.text.count("differs from what is deployed in compute.main.nodes.") == 1
+    assert json.loads(checked.report)["failed"] is False
     site.edit_profile(compute=[pool("main", nodes=2), POOLS[1]], storage__lustre=None)
     assert site.gpuyard("up", by_profile=True).text.count("except that `up` takes `nodes` from the file") == 1
     assert report(site)["running_pools"] == {"main": 2, "spare": 1}
@@ -103,6 +107,13 @@ def park_whatever_is_wrong(site, monkeypatch):
     assert "Parked main and spare" in said
 
     site.edit_profile()
+    reading, writing = os.pipe()
+    with os.fdopen(reading), monkeypatch.context() as patch:
+        with os.fdopen(writing, "w") as pipe:
+            pipe.write(site.profile.read_text())
+        patch.setattr(site, "profile", f"/dev/fd/{reading}")
+        assert "warning" not in park()
+
     with monkeypatch.context() as patch:
         patch.setattr("gpuyard.operations.deploy_edits.stored_text", lambda aws, stack: "not a profile")
         assert "warning" not in park()

@@ -50,6 +50,9 @@ def start_comparison(aws: Aws, cluster: str, file: Path) -> Callable[[], Edits]:
         return []
 
     try:
+        # The command has read the profile already. A pipe would now be empty, or wait forever for a writer.
+        if not file.is_file():
+            return lambda: []
         edited = StoredProfile.of(load_profile(file))
         # Fetching credentials can ask for an MFA code, which must not happen in the background. The command would
         # fetch them next in any case.
