@@ -1,16 +1,19 @@
 """Tests the line that each stack gets during a deploy, from events such as CloudFormation documents them."""
 
 import json
+import sys
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 from botocore.exceptions import ClientError
 
+from gpuyard.cli import app
 from gpuyard.cli.stack_lines import StackLines
 from gpuyard.cluster.cdk import deploy_assembly, progress_display
 from gpuyard.cluster.stack_progress import DeployWatcher
 from gpuyard.util.errors import OperationError
+from tests.support.profiles import write_profile
 
 NEEDS = {"demo-compute": ["demo-teardown"], "demo-teardown": ["demo-base"], "demo-base": ["demo-base.assets"]}
 
@@ -93,6 +96,13 @@ def test_the_first_failure_is_shown_before_the_rollback_has_ended(watch, events)
     assert lines(succeeded=False) == ["demo-base failed after 2m 05s"]
 
 
+def test_a_cancelled_resource_is_not_the_cause_even_if_its_event_comes_first(watch, events):
+    lines = watch()
+    events.add("demo-teardown", "CREATE_IN_PROGRESS", "B CREATE_FAILED: Resource creation cancelled")
+    events.add("demo-teardown", "A CREATE_FAILED: No capacity", "ROLLBACK_IN_PROGRESS: The following resource(s)")
+    assert lines()[1:] == ["error: demo-teardown: A (AWS::Some::Thing): No capacity"]
+
+
 def test_a_failure_of_no_resource_has_the_stacks_own_reason(watch, events):
     lines = watch()
     events.add("demo-base", "UPDATE_IN_PROGRESS", "UPDATE_ROLLBACK_IN_PROGRESS: Export it is in use")
@@ -147,7 +157,7 @@ def deploy_with(assembly, events, monkeypatch):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("echo chatter; echo cannot assume the role >&2; exit 1", "says:\n  cannot assume the role\nFix"),
+        ("echo chatter; echo cannot assume the role >&2; exit 1", "says:\n  cannot assume the role\nFix.*--verbose"),
         ("seq 100; exit 1", "says:\n  81\n"),
         ("exit 7", "ended with status 7"),
     ],
@@ -156,6 +166,24 @@ def test_a_failure_outside_cloudformation_shows_what_the_cli_said(deploy_with, c
     with pytest.raises(OperationError, match=words):
         deploy_with(script)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("command", [["deploy"], ["up"], ["check"], ["run", "job.py"]], ids=lambda words: words[0])
+def test_each_command_that_can_deploy_has_the_lines_unless_it_is_verbose(command, tmp_path, monkeypatch):
+    def note_display(*_):
+        displays.append(progress_display.get())
+        raise OperationError("This is far enough.")
+
+    (verb, *job), displays = command, []
+    (tmp_path / "job.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gpuyard.aws.clients.Aws", note_display)
+    for options in ([], ["--verbose"]):
+        monkeypatch.setattr(sys, "argv", ["gpuyard", verb, str(write_profile(tmp_path)), *options, "--", *job])
+        with pytest.raises(SystemExit):
+            app.run()
+        assert progress_display.get() is None
+    assert [type(each) for each in displays] == [StackLines, type(None)]
 
 
 def test_the_cli_keeps_the_terminal_if_it_must_ask_for_an_mfa_code(deploy_with, assembly, monkeypatch, capfd):

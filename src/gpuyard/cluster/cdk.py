@@ -155,7 +155,9 @@ def deploy_assembly(assembly: Path, region: str, stacks: Sequence[str] = ()) -> 
         if exit_status:
             cause = _text_of(errors) or "\n".join(_text_of(log).splitlines()[-_LINES_OF_LOG:])
             said = f"says:\n{textwrap.indent(cause, '  ')}" if cause else f"ended with status {exit_status}."
-            raise OperationError(f"The deploy failed. The CDK CLI {said}\nFix the cause and repeat this command.")
+            # The CLI's warnings are left out, and can be the cause, as when it could not assume its role.
+            advice = "Fix the cause and repeat this command. --verbose shows CDK's warnings too."
+            raise OperationError(f"The deploy failed. The CDK CLI {said}\n{advice}")
 
 
 def _asks_for_mfa_code(aws: Aws) -> bool:

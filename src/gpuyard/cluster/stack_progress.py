@@ -25,6 +25,8 @@ Phase = Literal[
 
 _BEGINNINGS: dict[str, Phase] = {"CREATE_IN_PROGRESS": "creating", "UPDATE_IN_PROGRESS": "updating"}
 _AFTER_SUCCESS: dict[Phase, Phase] = {"creating": "created", "updating": "updated", "waiting": "unchanged"}
+# These are the reasons of the resources that CloudFormation gives up because another one has failed.
+_CANCELLED = ("Resource creation cancelled", "Resource update cancelled")
 
 
 @dataclass
@@ -81,7 +83,8 @@ class StackProgress:
         if status.endswith("_IN_PROGRESS"):
             self.working[logical_id] = kind
         elif status.endswith("_FAILED"):
-            self.failures.setdefault(logical_id, f"{logical_id} ({kind}): {reason or status}")
+            if not reason.startswith(_CANCELLED):
+                self.failures.setdefault(logical_id, f"{logical_id} ({kind}): {reason or status}")
         elif self.phase != "rolling back":
             self.done.add(logical_id)
             # While it cleans up after an update, CloudFormation retries a deletion that has failed.
