@@ -96,6 +96,16 @@ def test_the_first_failure_is_shown_before_the_rollback_has_ended(watch, events)
     assert lines(succeeded=False) == ["demo-base failed after 2m 05s"]
 
 
+def test_a_rollback_that_fails_is_a_second_error(watch, events):
+    lines = watch()
+    events.add("demo-base", "UPDATE_IN_PROGRESS", "A UPDATE_FAILED: No capacity", "UPDATE_ROLLBACK_IN_PROGRESS")
+    events.add("demo-base", "B UPDATE_FAILED: Denied", "UPDATE_ROLLBACK_FAILED: These failed to update: [B]")
+    assert lines()[:2] == [
+        "error: demo-base: A (AWS::Some::Thing): No capacity",
+        "error: demo-base could not be rolled back (`gpuyard status` has the fix): These failed to update: [B]",
+    ]
+
+
 def test_a_cancelled_resource_is_not_the_cause_even_if_its_event_comes_first(watch, events):
     lines = watch()
     events.add("demo-teardown", "CREATE_IN_PROGRESS", "B CREATE_FAILED: Resource creation cancelled")

@@ -69,6 +69,8 @@ def _lasting_lines(stack: StackProgress, width: int) -> Iterator[str]:
     length = f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
     if stack.phase in ("rolling back", "failed") and stack.failures:
         yield f"error: {stack.name}: {next(iter(stack.failures.values()))}"
+    if stack.rollback_failure:
+        yield f"error: {stack.name} could not be rolled back (`gpuyard status` has the fix): {stack.rollback_failure}"
     if stack.phase in ("created", "updated"):
         resources = f"{count(len(stack.done), 'resource')} " if stack.done else ""
         yield f"{start}  {resources}in {length}"

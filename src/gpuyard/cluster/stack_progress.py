@@ -45,6 +45,8 @@ class StackProgress:
     working: dict[str, str] = field(default_factory=dict)
     # Why each resource has failed, by its logical id. The first is the cause, and the others may only follow from it.
     failures: dict[str, str] = field(default_factory=dict)
+    # Why the rollback has failed too. The stack then takes no deploy until someone has recovered it.
+    rollback_failure: str | None = None
 
     @property
     def is_active(self) -> bool:
@@ -77,6 +79,8 @@ class StackProgress:
             # An export that is missing or in use fails no resource, and only the stack's own event names it.
             if reason and not self.failures:
                 self.failures[self.name] = reason
+            if status.endswith("ROLLBACK_FAILED"):
+                self.rollback_failure = reason or status
 
     def _add_resource(self, logical_id: str, kind: str, status: str, reason: str) -> None:
         self.working.pop(logical_id, None)
