@@ -142,6 +142,19 @@ def test_a_stack_whose_events_cannot_be_read_is_not_called_unchanged(watch, even
     assert (lines(), lines(succeeded=True)) == ([], [f"{name} deployed" for name in reversed(NEEDS)])
 
 
+def test_ctrl_c_names_the_stack_that_goes_on(assembly, events, capsys):
+    def interrupt():
+        with StackLines().showing() as show:
+            show(watcher.poll())
+            raise KeyboardInterrupt
+
+    watcher = DeployWatcher(SimpleNamespace(cloudformation=events), assembly)
+    events.add("demo-base", "UPDATE_IN_PROGRESS")
+    with pytest.raises(KeyboardInterrupt):
+        interrupt()
+    assert capsys.readouterr().err.startswith("demo-base is still updating. CloudFormation goes on")
+
+
 def test_a_pipe_hears_of_a_slow_stack_every_few_minutes(watch, events, monkeypatch):
     lines = watch()
     events.add("demo-base", "UPDATE_IN_PROGRESS", "A UPDATE_IN_PROGRESS")

@@ -31,9 +31,10 @@ class StackLines:
 
         # A first deploy runs the CDK CLI twice, and the second run finds the base stack unchanged.
         ended_earlier, said, said_at = set(self._ended), set[str](), time.monotonic()
+        active: StackProgress | None = None
 
         def show(stacks: Sequence[StackProgress]) -> None:
-            nonlocal said_at
+            nonlocal said_at, active
             # The width allows for every kind of stack, so that the lines of two runs are aligned.
             width = max(len(Names(stacks[0].name.rpartition("-")[0]).stack(kind)) for kind in STACK_KINDS)
             for stack in stacks:
@@ -53,7 +54,13 @@ class StackLines:
 
         with progress_bars(SpinnerColumn("line"), TimeElapsedColumn()) as bars:
             task = bars.add_task("", total=None)
-            yield show
+            try:
+                yield show
+            except KeyboardInterrupt:
+                # The live line is about to be erased, and it would seem that nothing had begun.
+                if active:
+                    say(f"{active.name} is still {active.phase}. CloudFormation goes on without this command.")
+                raise
 
 
 def _live_line(stack: StackProgress, width: int) -> str:
