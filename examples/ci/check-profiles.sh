@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # check-profiles.sh BASE_COMMIT USD_PER_HOUR PROFILE...
 # Validates, synthesizes, lints and prices each profile, with no AWS credentials. Prints the prices as Markdown.
+# It takes up to 100 profiles with different names. Call it once for each region if a name is used in several.
 set -euo pipefail
 base=$1 limit=$2
 shift 2
