@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import dis
 import functools
+import importlib.util
 import modulefinder
-import pkgutil
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 
 import gpuyard
 
 _SOURCE_ROOT = Path(gpuyard.__file__).parent.parent
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 def scratch_folder() -> Path:
@@ -22,16 +28,53 @@ def scratch_folder() -> Path:
     return Path(folder)
 
 
+def _import_statements(code: CodeType) -> Iterator[tuple[int, str, Sequence[str]]]:
+    """Yields each import in compiled code and in its functions: the leading dots, the module, and the names from it."""
+    # Most functions import nothing, and reading all their instructions would take a tenth of a quick synthesis.
+    if _IMPORT_NAME in code.co_code[::2]:
+        for kind, parts in modulefinder.ModuleFinder().scan_opcodes(code):
+            if kind != "store":
+                level, names, module = parts if kind == "relative_import" else (0, *parts)
+                yield level, module, names or ()
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _import_statements(constant)
+
+
+@functools.cache
+def _direct_imports(module: str, file: Path) -> frozenset[str]:
+    """Returns the names that may be modules which this one imports. The bundles share most of their modules."""
+    code = SourceFileLoader(module, str(file)).get_code(module)
+    assert code is not None
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    found = set()
+    for level, name, attributes in _import_statements(code):
+        imported = importlib.util.resolve_name("." * level + name, package)
+        found |= {imported, *(f"{imported}.{attribute}" for attribute in attributes)}
+    return frozenset(found)
+
+
 def imported_files(module: str, source_root: Path) -> list[Path]:
     """Lists the source files of a module and of its direct and indirect imports from the same top-level package."""
-    package = module.partition(".")[0]
-    # In an installation the source root is site-packages, where boto3 and everything else would be found too.
-    other_packages = [each.name for each in pkgutil.iter_modules([str(source_root)]) if each.name != package]
-    finder = modulefinder.ModuleFinder(path=[str(source_root)], excludes=other_packages)
-    finder.import_hook(module)
-    files = (vars(found)["__file__"] for found in finder.modules.values())
-    # Python's built-in modules are found too, and have no file.
-    return sorted(Path(file) for file in files if file)
+    files, seen, unread = [], set(), [module]
+    while unread:
+        name = unread.pop()
+        # In an installation the source root is site-packages, where boto3 and everything else would be found too.
+        if name in seen or name.partition(".")[0] != module.partition(".")[0]:
+            continue
+        seen.add(name)
+        path = source_root.joinpath(*name.split("."))
+        for file in filter(_is_module_file, (path / "__init__.py", path.with_suffix(".py"))):
+            files.append(file)
+            unread += [name.rpartition(".")[0], *_direct_imports(name, file)]
+    if not files:
+        raise ImportError(f"There is no module {module} in {source_root}")
+    return sorted(files)
+
+
+def _is_module_file(file: Path) -> bool:
+    """On a disk that ignores case, the class `Clock` of a package would otherwise be taken for its module `clock`."""
+    return file.is_file() and file.name in os.listdir(file.parent)  # noqa: PTH208 (pathlib compares without case)
 
 
 @functools.cache

@@ -7,17 +7,19 @@ process pays for that once.
 from __future__ import annotations
 
 import gc
+import importlib
 import sys
+import threading
 from pathlib import Path
 
-from gpuyard.profile import load_profile
-from gpuyard.profile.findings import printable
 from gpuyard.util.errors import OperationError
 from gpuyard_stacks import create_app
-from gpuyard_stacks.limits import require_small_enough
 
 
 def _synthesize(file: Path, folder: str) -> None:
+    from gpuyard.profile import load_profile
+    from gpuyard_stacks.limits import require_small_enough
+
     profile = load_profile(file)
     try:
         require_small_enough(create_app(profile, outdir=folder).synth())
@@ -28,6 +30,10 @@ def _synthesize(file: Path, folder: str) -> None:
 
 def main(arguments: list[str]) -> int:
     """Synthesizes every profile, even after one has failed, and returns the exit status."""
+    # Importing CDK mostly waits for Node.js to start, so the profile's modules are imported meanwhile.
+    threading.Thread(target=importlib.import_module, args=("aws_cdk",)).start()
+    from gpuyard.profile.findings import printable
+
     status = 0
     for file, folder in zip(arguments[::2], arguments[1::2], strict=True):
         try:
