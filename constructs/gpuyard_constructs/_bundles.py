@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 import gpuyard
 
@@ -32,10 +33,11 @@ def _import_statements(code: CodeType) -> Iterator[tuple[int, str, Sequence[str]
     """Yields each import in compiled code and in its functions: the leading dots, the module, and the names from it."""
     # Most functions import nothing, and reading all their instructions would take a tenth of a quick synthesis.
     if _IMPORT_NAME in code.co_code[::2]:
-        for kind, parts in modulefinder.ModuleFinder().scan_opcodes(code):
+        instructions: Iterator[Any] = modulefinder.ModuleFinder().scan_opcodes(code)
+        for kind, parts in instructions:
             if kind != "store":
-                level, names, module = parts if kind == "relative_import" else (0, *parts)
-                yield level, module, names or ()
+                *_, names, module = parts
+                yield parts[0] if kind == "relative_import" else 0, module, names or ()
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _import_statements(constant)
