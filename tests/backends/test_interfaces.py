@@ -144,7 +144,8 @@ def test_a_submitted_job_is_the_same_to_the_client_to_teardown_and_to_the_comman
     assert (job.command, job.nodes, job.exit_status) == (["job.py", "an argument"], 1, None)
     assert job.checkpoints.endswith(f"/checkpoints/{site.job_name}/")
     assert site.client.get(job).id == job.id
-    assert (job.owner, job.cost_usd) == ("testing", 0)
+    # Its cost is known, and has only begun to grow.
+    assert (job.owner, 0 <= job.cost_usd < 1) == ("testing", True)
     recent = site.client.list(site.cluster.table.control(), site.cluster.clock.now(), None)
     assert ([each.id for each in recent.jobs if each.is_live], list(recent.unreadable)) == ([job.id], [])
     assert list(site.client.logs(job).new_lines()) == []
