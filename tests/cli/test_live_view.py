@@ -16,15 +16,21 @@ from tests.support.statuses import NOW, OnTerminal, busy_cluster, node
 
 # This runs the real command. Each line that is typed lets one reading happen, and says how it ends.
 SCRIPT = """
-import sys
+import select, sys
 from botocore.exceptions import EndpointConnectionError
 from gpuyard.cli import main
 from gpuyard.cli.commands import status as command
 from gpuyard.operations import status
 from tests.support.statuses import busy_cluster
 
+keyboard = open(0, "rb", buffering=0)
+
 def cluster_status(*arguments, **options):
-    answer = input()
+    # input() can lose a signal: it discards what a handler raises while it flushes the output, and Python runs no
+    # handler for a signal that came just before a wait until that wait ends. The command's own waits all end.
+    while not select.select([keyboard], [], [], 0.05)[0]:
+        pass
+    answer = keyboard.readline().decode().strip()
     if answer == "down":
         raise EndpointConnectionError(endpoint_url="[red]nowhere")
     return busy_cluster(answer)

@@ -7,6 +7,7 @@ import select
 import struct
 import subprocess
 import termios
+import time
 from dataclasses import replace
 
 from gpuyard.jobs.status import JobStatus, SafeCheckpoint
@@ -111,8 +112,12 @@ class OnTerminal:
 
     def read(self, until=None):
         """Returns what is written from now until these words, or else until the command ends."""
+        # The limit is on the whole wait, because a live view goes on writing for as long as it runs.
+        deadline = time.monotonic() + 120
         while until is None or until.encode() not in self._written:
-            assert select.select([self._screen], [], [], 120)[0], f"only this was written: {self._written!r}"
+            left = deadline - time.monotonic()
+            has_written = left > 0 and select.select([self._screen], [], [], left)[0]
+            assert has_written, f"it wrote no more than: {self._written[-4000:]!r}"
             try:
                 chunk = os.read(self._screen, 65536)
             except OSError:
