@@ -17,6 +17,7 @@ from gpuyard.profile.stored import StoredProfile
 from gpuyard.profile.unsafe_edits import refusals
 from gpuyard.profile.update_policy import Effect
 from gpuyard.state.records import PoolState, Spend
+from gpuyard.teardown.workload import Demand, Workload
 from tests.support.profiles import LUSTRE, SAMPLES, make_profile, pool
 
 UNPRICED = {"compute__instance_type": "p5e.48xlarge"}
@@ -111,9 +112,26 @@ def parked(cause, **more):
     ],
 )
 def test_the_plan_says_when_a_pool_without_nodes_starts(old, new, stored, words):
-    waits = pool_waits(new, old, SimpleNamespace(get_if_readable=lambda kind, name: stored.get(kind)))
+    waits = pool_waits(new, old, SimpleNamespace(get_if_readable=lambda kind, name: stored.get(kind)), Workload())
     plan = Plan([] if PoolState in stored else ["main"], {}, [], pool_waits=waits)
     assert f"The pool main {words}" in plan_text(new, plan)
+
+
+@pytest.mark.parametrize(
+    ("cause", "demand", "starts"),
+    [
+        ("idle", Demand(2, 0, is_queued=True), True),
+        ("shortage", Demand(2, 600), True),
+        ("idle", Demand(2, 600), False),
+        ("hand", Demand(2, 0, is_queued=True), False),
+        ("shortage", Demand(2, None), False),
+    ],
+)
+def test_the_plan_says_whether_a_waiting_job_wakes_its_pool(cause, demand, starts):
+    profile, records = make_profile(), SimpleNamespace(get_if_readable=lambda kind, name: parked(cause).get(kind))
+    waits = pool_waits(profile, profile, records, Workload(demand={"main": demand}))
+    text = plan_text(profile, Plan([], {}, [], pool_waits=waits))
+    assert ("main starts by itself for a job" in text, "main stays at zero nodes" in text) == (starts, not starts)
 
 
 def test_a_script_is_shown_as_its_edited_lines_within_limits():

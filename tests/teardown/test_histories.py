@@ -12,7 +12,7 @@ from gpuyard.cluster.readiness import Build, Readiness
 from gpuyard.state.job_records import Job
 from gpuyard.state.lease import Lease
 from gpuyard.state.records import PoolState, Release
-from gpuyard.teardown import decide, imports, notify, proof, reconciler, release
+from gpuyard.teardown import decide, imports, notify, proof, reconciler, release, workload
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.workload import Workload
 from gpuyard.util.errors import OperationError
@@ -122,8 +122,8 @@ def last_come_first_served(clients, context, pool, queue, earlier):
     )
 
 
-def ignoring_the_queue(workload):
-    return not any(job for job in workload.jobs if not job.is_queued)
+def ignoring_the_queue(self):
+    return not any(job for job in self.jobs if not job.is_queued)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def ignoring_the_queue(workload):
         (scheduler, "start_next_job", last_come_first_served),
         (scheduler, "start_next_job", lambda *arguments: None),
         (Queue, "without", lambda self, job_id: self),
-        (decide, "UNUSED_CAUSES", ("idle", "job", "hand")),
-        (decide, "_is_wanted_by_queue", lambda situation: False),
+        (workload, "UNUSED_CAUSES", ("idle", "job", "hand")),
+        (workload, "UNUSED_CAUSES", ()),
         (Workload, "is_idle", property(ignoring_the_queue)),
     ],
     ids=["transaction", "order", "turn", "twice", "manual park", "wake", "release"],

@@ -33,8 +33,9 @@ from gpuyard.util.names import BUCKET_OUTPUT, STACK_KINDS, StackKind
 
 # `finish` is for a stack that an earlier deploy has left behind the base stack.
 StackAction = Literal["create", "replace", "delete", "finish"]
-# What a pool without nodes is waiting for: Lustre's import, its Capacity Block, or room under the monthly cap.
-PoolWait = Literal["import", "block", "cap"]
+# What a pool without nodes is waiting for: Lustre's import, its Capacity Block, room under the monthly cap, or the
+# teardown Lambda, which wakes it for a job.
+PoolWait = Literal["import", "block", "cap", "job"]
 
 
 @dataclass(frozen=True)
@@ -144,11 +145,11 @@ def read_plan(aws: Aws, profile: Profile) -> Plan:
         is_released=records is not None and _is_released(records, deployed),
         refusals=refusals(profile, deployed, in_use, command_that_ends_sagemaker_job(profile.name, workload)),
         obstacles=obstacles,
-        pool_waits=pool_waits(profile, deployed.get("compute"), records) if records else {},
+        pool_waits=pool_waits(profile, deployed.get("compute"), records, workload) if records else {},
     )
 
 
-def pool_waits(profile: Profile, deployed: Profile | None, records: Records) -> dict[str, PoolWait]:
+def pool_waits(profile: Profile, deployed: Profile | None, records: Records, workload: Workload) -> dict[str, PoolWait]:
     """Predicts what each pool waits for once `lambdas.pool_registration` has run. `deployed` is the compute stack's."""
     spend = records.get_if_readable(Spend, CLUSTER)
     reservations = {pool.name: pool.reservation_id for pool in deployed.compute} if deployed else {}
@@ -159,6 +160,8 @@ def pool_waits(profile: Profile, deployed: Profile | None, records: Records) -> 
                 waits[pool.name] = "cap"
         elif state.awaits_import and pool.name in reservations:
             waits[pool.name] = "import"
+        elif (demand := workload.demand.get(pool.name)) and demand.wakes_after(state.cause):
+            waits[pool.name] = "job"
         elif pool.purchase == "capacity-block":
             is_new_block = pool.start and pool.reservation_id != reservations.get(pool.name)
             if is_new_block or state.cause == "block-start":

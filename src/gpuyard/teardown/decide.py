@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from gpuyard.aws.reservations import Reservation
 from gpuyard.state.records import (
     ASKED_FOR,
-    UNUSED_CAUSES,
     Cause,
     Decision,
     PoolSettings,
@@ -325,19 +324,14 @@ def _while_stopping(situation: Situation) -> Decision:
     return Decision("keep", reason, rule, cause, upcoming=[Upcoming(cause, state.stop.deadline)])
 
 
-def _is_wanted_by_queue(situation: Situation) -> bool:
-    """Whether a queued job wakes the pool. It never does at the cap, or after a person or a limit has parked it."""
-    is_queued = situation.demand is not None and situation.demand.is_queued and situation.retry_at is not None
-    return is_queued and situation.state.cause in UNUSED_CAUSES and not situation.capped
-
-
 def _while_parked(situation: Situation) -> Decision:
     """Wakes a parked pool for its first start, for a job that is waiting, or when its Capacity Block begins."""
     if situation.state.awaits_import and not situation.first_start_called_off:
         return Decision("wake", "first deployed")
-    if _is_wanted_by_queue(situation):
-        return Decision("wake", "a job is waiting in its queue")
-    if situation.state.cause == "shortage" and situation.retry_at is not None and not situation.capped:
+    is_wanted = situation.demand is not None and situation.demand.wakes_after(situation.state.cause)
+    if is_wanted and situation.retry_at is not None and not situation.capped:
+        if situation.state.cause != "shortage":
+            return Decision("wake", "a job is waiting in its queue")
         if situation.now >= situation.retry_at:
             return Decision("wake", "a job is waiting for it")
         return Decision("keep", f"parked: {situation.state.reason}", upcoming=[Upcoming("retry", situation.retry_at)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gpuyard.state.records import UNUSED_CAUSES, Cause
 from gpuyard.util.wording import titled
 
 
@@ -42,6 +43,10 @@ class Demand:
     stall_timeout: float | None = None
     # Whether these are the needs of a job that has not had its turn yet. It wakes a pool that had nothing to do.
     is_queued: bool = False
+
+    def wakes_after(self, cause: Cause | None) -> bool:
+        """Whether these jobs wake a pool that was parked for this cause. A park by a person or at a limit stands."""
+        return self.retry_after is not None and (cause == "shortage" or (self.is_queued and cause in UNUSED_CAUSES))
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _WAIT_SENTENCES = {
     "import": "The pool {} starts as soon as Lustre has imported the list of files from S3.",
     "block": "The pool {} starts when its Capacity Block begins. If that has begun already, run `gpuyard up`.",
     "cap": "The pool {} does not start if the monthly cap is still reached, and then needs `gpuyard up`.",
+    "job": "The pool {} starts by itself for a job that is waiting, unless the monthly cap is reached.",
 }
 
 
