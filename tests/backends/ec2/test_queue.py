@@ -1,54 +1,17 @@
-"""The queue, `--nodes` and each job's cost, with the real commands and passes on a simulated cluster."""
+"""The queue, with the real commands and passes on a simulated cluster."""
 
 import itertools
 from dataclasses import replace
 
 import pytest
 
-from gpuyard.backends.ec2.meter import Meter, job_cost
 from gpuyard.backends.ec2.queue import MOST_QUEUED_JOBS, MOST_WAKES_WITHOUT_TURN, Queue, QueuedJob
 from gpuyard.state.job_records import Job, PastJob
-from gpuyard.state.records import PoolState, Spend
-from gpuyard.teardown.policy import Policy
+from gpuyard.state.records import PoolState
 from gpuyard.util.errors import OperationError
-from tests.support.simulation import DAMAGED, World
+from tests.support.simulation import DAMAGED
 from tests.support.simulation.people import Person
-
-
-def cluster(nodes=4, node_usd=60.0, **limits):
-    limits = {"idle_after": 600, "start_timeout": 900, "checkpoint_grace": 60, "release_after": 1800, **limits}
-    world = World(Policy("demo", **limits))
-    return world, world.add_pool(nodes=nodes, node_usd=node_usd, start=False)
-
-
-def command(world, *wish):
-    person = Person(world, wish)
-    person.go_on()
-    while person.outcome is None:
-        world.minutes(1)
-        person.go_on()
-    return person
-
-
-def run(world, minutes, *, park=False, **options):
-    person = command(world, "run", "main", minutes, park, {"may_queue": True, **options})
-    assert person.outcome == "done"
-    return person.job
-
-
-def minutes(world, number):
-    for _ in range(number):
-        assert world.minutes(1).errors == []
-        world.queues.check()
-
-
-def outcomes(world):
-    jobs = [*world.past(PastJob), world.record(Job, "main")]
-    return [job.result and job.result.outcome for job in sorted(jobs, key=lambda job: job.spec.name)]
-
-
-def alerts(world, words):
-    return [text for _, text in world.published if words in text]
+from tests.support.simulation.sharing import alerts, cluster, command, minutes, outcomes, run
 
 
 def test_jobs_run_in_turn_and_each_end_is_told_once():
@@ -191,95 +154,6 @@ def test_park_after_a_job_yields_to_the_queue():
     assert (outcomes(world), len(world.parks), pool.desired) == (["succeeded"] * 2, 1, 0)
 
 
-def test_a_job_with_nodes_starts_only_those_and_the_next_gets_the_whole_pool_again():
-    world, pool = cluster()
-    run(world, 3, nodes=1)
-    whole = run(world, 3)
-    minutes(world, 2)
-    assert (pool.desired, whole.nodes) == (1, 4)
-    minutes(world, 9)
-    assert (pool.desired, outcomes(world)) == (4, ["succeeded"] * 2)
-    assert (run(world, 3, nodes=2).nodes, pool.desired) == (2, 4)
-
-
-def test_a_size_that_up_has_given_stays_the_pools_size():
-    world, pool = cluster()
-    run(world, 1, nodes=1)
-    minutes(world, 4)
-    command(world, "up", {"main": 2})
-    assert (run(world, 1, nodes=1).nodes, run(world, 1).nodes, pool.desired) == (1, 2, 2)
-
-
-def test_more_nodes_than_the_pool_has_are_refused_and_so_is_a_pool_too_small_for_its_queue():
-    world, pool = cluster()
-    assert "has 4 nodes, and the job asks for 5" in command(world, "run", "main", 3, False, {"nodes": 5}).outcome
-    assert pool.desired == 0
-    run(world, 3, nodes=1)
-    run(world, 3, nodes=4)
-    assert "job-3 needs 4 nodes" in command(world, "up", {"main": 2}).outcome
-
-
-def test_a_queued_job_without_nodes_gets_the_pool_as_it_is_at_its_turn_but_no_more_than_it_was_shown():
-    world, pool = cluster()
-    command(world, "up", {"main": 5})
-    run(world, 30)
-    run(world, 1)
-    command(world, "park", ["main"])
-    assert command(world, "up", {"main": 3}).outcome == "done"
-    run(world, 1)
-    minutes(world, 1)
-    assert world.record(Job, "main").nodes == 3
-    command(world, "up", {"main": 4})
-    minutes(world, 4)
-    assert (world.queues.turns, world.record(Job, "main").nodes, pool.desired) == (2, 3, 4)
-
-
-def test_a_job_after_one_with_nodes_gets_the_size_of_todays_profile():
-    world, pool = cluster()
-    run(world, 1, nodes=1)
-    minutes(world, 4)
-    world.put(settings := replace(pool.settings, nodes=2))
-    pool.settings = settings
-    assert run(world, 1).nodes == 2
-
-
-def test_the_nodes_that_a_smaller_job_leaves_over_go_when_they_are_idle_and_come_back_for_the_next():
-    world, pool = cluster()
-    run(world, 2)
-    run(world, 40, nodes=1)
-    run(world, 2)
-    minutes(world, 3)
-    busy, silent = pool.nodes[1:3]
-    silent.silent = True
-    for _ in range(15):
-        busy.worked_at = world.time
-        minutes(world, 1)
-    assert (world.removed, pool.desired) == (["i-4"], 3)
-    silent.silent = False
-    minutes(world, 11)
-    assert pool.desired == 1
-    minutes(world, 20)
-    assert (outcomes(world), world.record(Job, "main").nodes) == (["succeeded"] * 3, 4)
-
-
-@pytest.mark.parametrize("limits", [{"idle_after": None}, {"dry_run": True}, {}], ids=["never", "dry run", "held"])
-def test_unused_nodes_stay_when_an_idle_pool_would(limits):
-    world, pool = cluster(**limits)
-    command(world, "up", {"main": 4})
-    run(world, 60, nodes=1)
-    limits or command(world, "hold", ["main"], 3600)
-    minutes(world, 50)
-    assert pool.desired == 4
-
-
-def test_nodes_that_up_adds_under_an_ordinary_job_stay():
-    world, pool = cluster()
-    run(world, 60)
-    command(world, "up", {"main": 6})
-    minutes(world, 50)
-    assert pool.desired == 6
-
-
 def test_a_pool_whose_nodes_all_fail_does_not_fail_its_whole_queue():
     world, pool = cluster(nodes=1)
     pool.boots_broken = True
@@ -357,73 +231,6 @@ def test_a_pool_is_not_woken_for_ever_for_a_job_that_cannot_be_started():
     world.minutes(300)
     assert (len(world.parks), pool.desired) == (1 + MOST_WAKES_WITHOUT_TURN, 0)
     assert len(alerts(world, "an error kept the next job from starting")) == 1
-
-
-def costs(world):
-    meter, last = world.record(Meter, "main"), world.cloud.job_snapshot(world.record(Job, "main"))
-    return [*(job.cost_usd for job in world.past(PastJob)), job_cost(meter, last, world.time)], meter
-
-
-def test_the_jobs_and_idle_time_add_up_to_what_the_nodes_have_cost():
-    world, _ = cluster()
-    run(world, 5)
-    run(world, 9, nodes=1)
-    run(world, 3, nodes=2)
-    minutes(world, 40)
-    jobs, meter = costs(world)
-    # A node costs a dollar a minute. The first job also pays for the boot, and gets a minute's work out of that.
-    assert jobs == pytest.approx([4 * 5, 1 * 9, 2 * 3])
-    assert meter.idle_usd == pytest.approx(3 * 9 + 2 * 3 + 4 * 11)
-    assert sum(jobs) + meter.idle_usd == pytest.approx(world.spent) == world.record(Spend).usd
-
-
-def test_a_job_that_follows_at_once_pays_nothing_of_the_last_ones_time_nor_of_idle_time():
-    world, _ = cluster()
-    run(world, 2)
-    minutes(world, 8)
-    world.tick(30)
-    run(world, 2)
-    minutes(world, 4)
-    jobs, meter = costs(world)
-    assert (jobs, meter.idle_usd) == (pytest.approx([8, 8]), pytest.approx(4 * 5.5 + 4 * 2))
-
-
-def test_a_job_is_counted_from_its_submission_even_on_nodes_that_no_pass_has_seen():
-    world, _ = cluster()
-    command(world, "up", {"main": 4})
-    world.tick()
-    run(world, 5)
-    world.tick(30)
-    assert costs(world)[0] == pytest.approx([2])
-
-
-def test_an_unknown_price_gives_an_unknown_cost():
-    world, _ = cluster(node_usd=None)
-    run(world, 2)
-    minutes(world, 8)
-    jobs, meter = costs(world)
-    assert (jobs, meter.idle_is_lower_bound) == ([None], True)
-
-
-def test_a_damaged_meter_leaves_the_cost_unknown_and_not_too_low():
-    world, _ = cluster()
-    run(world, 20)
-    minutes(world, 8)
-    world.stored["meter/main"] = DAMAGED
-    minutes(world, 2)
-    jobs, meter = costs(world)
-    assert (jobs, meter.idle_is_lower_bound) == ([None], True)
-
-
-def test_after_an_outage_the_smaller_number_of_nodes_is_counted():
-    world, pool = cluster()
-    run(world, 2)
-    minutes(world, 4)
-    before = world.record(Meter, "main").idle_usd
-    pool.desired = 1
-    world.tick(3600)
-    world.run_pass()
-    assert world.record(Meter, "main").idle_usd - before == pytest.approx(60)
 
 
 @pytest.mark.parametrize("hook", ["before_call", "after_call"])
