@@ -67,6 +67,10 @@ def test_submit_logs_cancel_and_a_stop_by_the_cap(sandbox, tmp_path):
         [],
         "",
     )
+    fewer = yard.run(folder, "--dry-run", "--nodes", 1, *job)
+    assert [json.loads(each.stdout)["ResourceConfig"]["InstanceCount"] for each in (dry, fewer)] == [2, 1]
+    assert "has up to 2, and this one asks for 3" in yard.run(folder, "--nodes", 3, *job, expect=2).stderr
+    assert "--queue has no effect on SageMaker" in yard.run(folder, "--queue", *job, expect=2).stderr
     yard.aws.s3.delete_object(Bucket="corpus", Key="text/part")
     assert "nothing under s3://corpus/text/" in yard.run(folder, *job, expect=2).stderr
     assert yard.jobs() == []
@@ -141,12 +145,13 @@ def test_the_example_moves_from_ec2_to_sagemaker_and_back(sandbox, storage):
 @full
 def test_a_failure_a_warm_pool_a_quota_and_released_lustre(sandbox, tmp_path):
     edits = ALONE | with_corpus(sandbox) | {"network": {"zone": "use1-az6"}, "storage__lustre": LUSTRE}
-    edits["sagemaker"] = TWO | {"nodes": 1, "warm_pool": "1h"}
+    edits["sagemaker"] = TWO | {"warm_pool": "1h"}
     yard = Yard(sandbox, **edits)
     folder = script(
         tmp_path / "job", "import os; print(open(os.environ['GPUYARD_DATASET_TEXT'] + '/part').read()); exit(7)"
     )
-    assert "first to fail:\n  text/part\n" in yard.run(folder, "--", "job.py", expect=7).stderr
+    assert "first to fail:\n  text/part\n" in yard.run(folder, "--nodes", 1, "--", "job.py", expect=7).stderr
+    assert yard.job.nodes == 1
     eventually(lambda: any("has failed: rank 0" in alert for alert in yard.alerts))
     assert len(yard.status("demo")["sagemaker"]["warm_pools"]) == 1
     yard.gpuyard("park", "demo")
