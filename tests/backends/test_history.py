@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from gpuyard.backends.sagemaker.records import PastTrainingJob
 from gpuyard.backends.sagemaker.request import training_job_name
 from gpuyard.cli.app import build_app
-from gpuyard.cli.reports.jobs import JOBS_SHOWN
+from gpuyard.jobs.status import RECENT_JOBS
 from gpuyard.operations.connect import open_cluster
 from gpuyard.operations.jobs import wanted_job
 from gpuyard.state.history import with_entry
@@ -74,13 +74,13 @@ def test_a_long_history_is_read_in_full_only_where_all_of_it_is_asked_for(cluste
     def shown(table):
         return [line.split()[0] for line in table.splitlines() if "succeeded" in line]
 
-    assert shown(jobs(cluster)) == [job.name for job in past[: number // 2][-JOBS_SHOWN:]]
+    assert shown(jobs(cluster)) == [job.name for job in past[: number // 2][-RECENT_JOBS:]]
     store(cluster, [record for job in past[number // 2 :] for record in with_entry(job, job.submitted_at)])
     read = []
     cluster.aws.dynamodb.meta.events.register("after-call", lambda parsed, **_: read.append(parsed.get("Count", 1)))
 
     table = jobs(cluster)
-    assert (shown(table), "--json lists all" in table) == ([job.name for job in past[-JOBS_SHOWN:]], True)
+    assert (shown(table), "--json lists all" in table) == ([job.name for job in past[-RECENT_JOBS:]], True)
     for index in (0, 1, number - 1):
         assert wanted_job(cluster, names[index]).id == wanted_job(cluster, past[index].name).id == past[index].name
     assert wanted_job(cluster, None).id == past[-1].name

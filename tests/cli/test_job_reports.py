@@ -2,33 +2,20 @@
 
 from dataclasses import replace
 
-from gpuyard.cli.reports.jobs import JOBS_SHOWN, jobs_text, owners_text
+from gpuyard.cli.reports.jobs import jobs_text, owners_text
 from gpuyard.jobs.client import IdleCost
 from gpuyard.jobs.owners import cost_by_owner
-from gpuyard.jobs.status import FirstFailure, JobStatus, SafeCheckpoint, find_job
+from gpuyard.jobs.status import RECENT_JOBS, FirstFailure, SafeCheckpoint, find_job
 from gpuyard.util.clock import iso_time
-
-NOW = 1799020800
+from tests.support import statuses
+from tests.support.statuses import NOW
 
 
 def job(name, hours_ago, **facts):
-    status = JobStatus(
-        id=f"{name}.0a1b2c",
-        name=name,
-        on="ec2",
-        pool="main",
-        state="succeeded",
-        reason="",
-        nodes=8,
-        attempts=1,
-        command=["train.py"],
-        checkpoints="s3://bucket/checkpoints/",
-        submitted_at=iso_time(NOW - 3600 * hours_ago),
-        ended_at=iso_time(NOW - 3600 * hours_ago + 5400),
-        owner="ana",
-        cost_usd=660.48,
-    )
-    return replace(status, **facts)
+    began = NOW - 3600 * hours_ago
+    times = {"submitted_at": iso_time(began), "ended_at": iso_time(began + 5400)}
+    usual = {"id": f"{name}.0a1b2c", "state": "succeeded", "nodes": 8, "owner": "ana", "cost_usd": 660.48}
+    return statuses.job(name, **usual | times | facts)
 
 
 DAY = [
@@ -67,10 +54,10 @@ def test_long_names_fit_80_columns_and_stay_whole():
 
 
 def test_a_long_queue_does_not_push_the_past_jobs_out_of_the_table():
-    past = [job(f"past-{number}", 100 - number) for number in range(JOBS_SHOWN + 1)]
+    past = [job(f"past-{number}", 100 - number) for number in range(RECENT_JOBS + 1)]
     queue = [replace(DAY[-1], id=f"queued-{place}", place=place) for place in range(1, 31)]
     text = jobs_text([*past, *queue], NOW)
-    assert (text.count("past-"), text.count("queued-"), "past-0." in text) == (JOBS_SHOWN, 30, False)
+    assert (text.count("past-"), text.count("queued-"), "past-0." in text) == (RECENT_JOBS, 30, False)
     assert text.endswith("--json lists all.")
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gpuyard.cluster.handle import ClusterHandle
-from gpuyard.jobs.status import JobStatus, SafeCheckpoint
+from gpuyard.jobs.status import JobStatus, SafeCheckpoint, live_and_recent
 from gpuyard.node.checkpoints.bucket import Bucket, Documents
 from gpuyard.node.checkpoints.lustre import STATES_FOLDER
 from gpuyard.node.checkpoints.states import KEPT_STATES, Entry, read_state
@@ -18,8 +18,6 @@ from gpuyard.node.system import NodeError
 from gpuyard.runtime.contract import is_checkpoint
 from gpuyard.util.clock import Clock, from_iso_time, iso_time
 
-# Of the jobs that have ended, only so many are looked up, because each takes several calls.
-_RECENT_JOBS = 20
 # A file or folder counts as a checkpoint if it is this share of the largest, so that a file of settings does not.
 _CHECKPOINT_SHARE = 0.1
 # S3 dates an object in whole seconds, and by its own clock.
@@ -108,9 +106,7 @@ def with_checkpoint(cluster: ClusterHandle, job: JobStatus) -> JobStatus:
 def with_checkpoints(cluster: ClusterHandle, jobs: Sequence[JobStatus]) -> list[JobStatus]:
     """Adds the newest checkpoints to the live and the recent jobs in a list, which is oldest first."""
     # A job in a queue has saved nothing, and must not take the place of the last one of its name that has.
-    begun = [job for job in jobs if job.place is None]
-    recent = {job.id for job in begun[-_RECENT_JOBS:]}
-    latest = {job.name: job for job in begun if job.is_live or job.id in recent}
+    latest = {job.name: job for job in live_and_recent(jobs) if job.place is None}
     with ThreadPoolExecutor(8) as pool:
         found = {job.id: job for job in pool.map(lambda job: with_checkpoint(cluster, job), latest.values())}
     return [found.get(job.id, job) for job in jobs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -17,6 +18,8 @@ JobState = Literal["waiting", "running", "stopping", "succeeded", "failed", "can
 _SIGNAL_EXIT_BASE = 128
 # A job's cost has this many decimals, because cents would lose the cost of thousands of short jobs.
 COST_DIGITS = 4
+# Of the jobs that have ended, only so many are shown or looked into, because each takes several calls.
+RECENT_JOBS = 20
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,12 @@ class JobStatus:
             exit_status=status if status >= 0 else _SIGNAL_EXIT_BASE - status,
             failure=FirstFailure(failure.rank, failure.node, failure.status, failure.lines) if failure else None,
         )
+
+
+def live_and_recent(jobs: Sequence[JobStatus]) -> list[JobStatus]:
+    """Returns the live and the latest jobs of a list that is oldest first. Jobs in a queue displace no others."""
+    recent = {job.id for job in [job for job in jobs if job.place is None][-RECENT_JOBS:]}
+    return [job for job in jobs if job.is_live or job.id in recent]
 
 
 def find_job(jobs: list[JobStatus], wanted: str | None) -> JobStatus:

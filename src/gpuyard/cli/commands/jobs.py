@@ -14,7 +14,7 @@ from gpuyard.cli.arguments import (
     open_named_cluster,
 )
 from gpuyard.cli.output import print_json, show
-from gpuyard.cli.reports.jobs import JOBS_SHOWN, jobs_text, owners_text
+from gpuyard.cli.reports.jobs import jobs_text, owners_text
 
 
 def jobs(
@@ -28,6 +28,7 @@ def jobs(
     """List the latest jobs with their owners, costs and checkpoints, and why the last one failed. --json lists all."""
     from gpuyard.jobs.checkpoints import with_checkpoints
     from gpuyard.jobs.client import History
+    from gpuyard.jobs.status import RECENT_JOBS
     from gpuyard.operations.jobs import all_jobs, spend_by_owner
 
     handle = open_named_cluster(cluster, region)
@@ -39,5 +40,5 @@ def jobs(
         print_json({"jobs": [dataclasses.asdict(job) for job in with_checkpoints(handle, all_jobs(handle))]})
     else:
         # One more than is shown tells whether there are older jobs.
-        latest = with_checkpoints(handle, all_jobs(handle, History(latest=JOBS_SHOWN + 1)))
+        latest = with_checkpoints(handle, all_jobs(handle, History(latest=RECENT_JOBS + 1)))
         show(jobs_text(latest, handle.clock.now()))

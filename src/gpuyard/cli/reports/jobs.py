@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpuyard.cli.layout import Verbatim
 from gpuyard.cli.output import job_line_text, table, wrap
+from gpuyard.jobs.status import JobStatus, live_and_recent
 from gpuyard.profile.findings import printable
 from gpuyard.util.clock import from_iso_time
 from gpuyard.util.durations import duration_text
@@ -16,9 +17,6 @@ from gpuyard.util.wording import count
 if TYPE_CHECKING:
     from gpuyard.jobs.network_check import NetworkCheck
     from gpuyard.jobs.owners import CostByOwner
-    from gpuyard.jobs.status import JobStatus
-
-JOBS_SHOWN = 20
 
 
 def failure_text(job: JobStatus) -> str:
@@ -130,9 +128,7 @@ def jobs_text(jobs: Sequence[JobStatus], now: float) -> str:
     """Formats the most recent jobs and the queues as a table, followed by the latest job's failure."""
     if not jobs:
         return "There has been no job."
-    begun = [job for job in jobs if job.place is None]
-    recent = {job.id for job in begun[-JOBS_SHOWN:]}
-    rows = [_job_row(job, now) for job in jobs if job.is_live or job.id in recent]
+    rows = [_job_row(job, now) for job in live_and_recent(jobs)]
     header = ("JOB", "OWNER", "STATE", "NODES", "AGE", "TOOK", "COST", "")
     more = "Older jobs are not shown; --json lists all." if len(rows) < len(jobs) else ""
     failure = next((failure_text(job) for job in reversed(jobs) if job.has_had_turn), "")

@@ -9,7 +9,7 @@ from gpuyard.cluster.handle import ClusterHandle
 from gpuyard.jobs.checkpoints import UNREADABLE, newest_checkpoint, writes_to_lustre
 from gpuyard.jobs.client import History
 from gpuyard.jobs.handover import EarlierRun, await_export
-from gpuyard.jobs.status import JobStatus
+from gpuyard.jobs.status import RECENT_JOBS, JobStatus
 from gpuyard.operations.files.cluster_files import ClusterFiles, job_name_of
 from gpuyard.operations.jobs import list_jobs
 from gpuyard.state.records import CLUSTER, LustreState
@@ -17,7 +17,6 @@ from gpuyard.util.durations import MINUTE
 from gpuyard.util.errors import OperationError
 
 _POLL_SECONDS = 20
-_LATEST_JOBS = 20
 _METRIC_TIMEOUT, _IMPORT_TIMEOUT = 5 * MINUTE, 30 * MINUTE
 # The nodes and SageMaker upload these themselves, so they never wait for Lustre.
 _NOT_FROM_LUSTRE = ("work/outputs/", "work/sagemaker/")
@@ -44,7 +43,7 @@ def before_reading(files: ClusterFiles, path: str, *, at_once: bool) -> None:
         return
     try:
         # Of the past jobs, only the last one that has written there matters.
-        history = History(name_or_id=name) if (name := job_name_of(folder)) else History(latest=_LATEST_JOBS)
+        history = History(name_or_id=name) if (name := job_name_of(folder)) else History(latest=RECENT_JOBS)
         jobs = list_jobs(cluster, cluster.table.control(), cluster.clock.now(), history if has_lustre else None).jobs
     except UNREADABLE as error:
         # The files matter most when the rest of the cluster is broken.
