@@ -75,7 +75,7 @@ def main() -> None:
         agent.tracker.note_gap(clock.monotonic(), "the agent has only just restarted")
     agent.start()
     if not restarted:
-        record_outcome(_boot(agent, log))
+        record_outcome(replace(_boot(agent, log), booted_at=round(clock.now())))
     if agent.boot_report.status == "ready":
         runner.start()
     while True:

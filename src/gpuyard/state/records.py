@@ -220,6 +220,8 @@ class NodeReport(Record):
     # report small, since every pass reads every report.
     gpu_percent: list[int] = field(default_factory=list, metadata=DISPLAY_ONLY)
     gpu_memory_mib: list[int | None] = field(default_factory=list, metadata=DISPLAY_ONLY)
+    # When its boot ended, by the same clock as `at`. It is 0 until then, and if the agent predates this field.
+    booted_at: float = 0
 
 
 @dataclass(frozen=True)

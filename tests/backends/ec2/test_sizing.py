@@ -95,3 +95,19 @@ def test_nodes_that_up_adds_under_an_ordinary_job_stay():
     command(world, "up", {"main": 6})
     minutes(world, 50)
     assert pool.desired == 6
+
+
+@pytest.mark.parametrize("by_up", [True, False], ids=["up", "console"])
+def test_a_node_that_is_added_under_a_smaller_job_stays_for_idle_after_from_the_end_of_its_boot(by_up):
+    world, pool = cluster(start_timeout=3600)
+    run(world, 90, nodes=1)
+    minutes(world, 15)
+    pool.boot_seconds = 20 * 60
+    if by_up:
+        command(world, "up", {"main": 2})
+    else:
+        world.size(pool, 2)
+    minutes(world, 29)
+    assert pool.desired == 2
+    minutes(world, 4)
+    assert pool.desired == 1

@@ -97,6 +97,7 @@ def judge_removal(world, pool, node):
     require(node.id not in world.rosters[job.id], "a node was taken from its job")
     require(pool.desired > job.nodes, "a pool was made too small for its job")
     require(policy.idle_after and at >= (node.worked_at or 0) + policy.idle_after, "a node that works was removed")
+    require(at >= node.ready_at + policy.idle_after, "a node was removed before anyone could use it")
     require(not (policy.dry_run or is_prepaid(pool) or is_warm(world)), "a node was removed that is to be kept")
     require(at >= pool.hold_until, "a held node was removed")
 

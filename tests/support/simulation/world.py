@@ -200,9 +200,10 @@ class World:
         )
         status, detail = ("failed", "found 7 of 8 GPUs") if node.broken else ("ready", "")
         at = self.time - 5 + node.skew
-        return NodeReport(
+        report = NodeReport(
             node.id, pool.settings.name, status, at, detail, [], activity, "GPU at 97%", idle_seconds, saved
         )
+        return replace(report, booted_at=node.ready_at + node.skew)
 
     def _run_file_system(self, fs):
         exporting = all(fs.exports.values()) and fs.lifecycle == "AVAILABLE" and not fs.stalled

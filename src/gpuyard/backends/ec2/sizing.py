@@ -80,6 +80,9 @@ def unused_nodes(
     def is_idle(report: NodeReport | None) -> bool:
         if report is None or report.activity != "idle" or abs(now - report.at) > SILENT_AFTER:
             return False
+        # A new node has never worked, but whoever has added it has had no chance to use it yet.
+        if report.status == "booting" or report.at < report.booted_at + idle_after:
+            return False
         return report.idle_seconds is None or report.idle_seconds >= idle_after
 
     group = pool.group
