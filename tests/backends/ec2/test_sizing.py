@@ -111,3 +111,16 @@ def test_a_node_that_is_added_under_a_smaller_job_stays_for_idle_after_from_the_
     assert pool.desired == 2
     minutes(world, 4)
     assert pool.desired == 1
+
+
+def test_an_unused_node_that_has_failed_is_not_terminated_twice_in_one_pass():
+    world, pool = cluster()
+    command(world, "up", {"main": 2})
+    run(world, 60, nodes=1)
+    command(world, "hold", ["main"], 20 * 60)
+    minutes(world, 19)
+    failed, report_of, removals = pool.nodes[1], world.report_of, []
+    world.report_of = lambda pool, node: replace(report_of(pool, node), status="failed" if node is failed else "ready")
+    world.cloud.clients.groups.remove_node = removals.append
+    minutes(world, 2)
+    assert [*world.replaced, *removals] == [failed.id]

@@ -143,8 +143,10 @@ class Ec2Scheduler(Scheduler):
             self._save(replace(snapshot.job, wakes=_wakes(snapshot) + 1, woken_for=snapshot.progress.attempt))
         else:
             self._record_topology(pool)
-            self._replace_bad_nodes(pool, context)
-            self._remove_unused_nodes(pool, context)
+            # The pass's view of the group still has a replaced node. If the group were made smaller for that node
+            # too, Auto Scaling could choose another to terminate, and that may be one of the job's.
+            if not self._replace_bad_nodes(pool, context):
+                self._remove_unused_nodes(pool, context)
 
     def reconcile(self, context: PassContext) -> None:
         for name in list(self._jobs):
@@ -287,7 +289,8 @@ class Ec2Scheduler(Scheduler):
         if (topology := PoolTopology(name, paths, has_topology=found is not None)) != earlier:
             self.records.save(topology)
 
-    def _replace_bad_nodes(self, pool: HandledPool, context: PassContext) -> None:
+    def _replace_bad_nodes(self, pool: HandledPool, context: PassContext) -> bool:
+        """Terminates failed and silent nodes, so that Auto Scaling launches others, and returns whether it has."""
         name, bad = pool.settings.name, {}
         for node in (each.id for each in pool.group.instances if each.lifecycle == "InService"):
             report = context.reports.by_instance.get(node)
@@ -296,10 +299,12 @@ class Ec2Scheduler(Scheduler):
                 bad[node] = f"{node}: {report.detail}"
             elif report and silence >= _SILENT_TOO_LONG and self._jobs[name].progress.phase == "waiting":
                 bad[node] = f"{node}: silent for {duration_text(silence)}"
-        if bad and self._count_failures(name, bad, whole_pool=False):
-            for node in bad:
-                context.lease.require()
-                self.clients.groups.replace_node(node)
+        if not bad or not self._count_failures(name, bad, whole_pool=False):
+            return False
+        for node in bad:
+            context.lease.require()
+            self.clients.groups.replace_node(node)
+        return True
 
     def _count_failures(self, pool: str, failures: dict[str, str], *, whole_pool: bool) -> bool:
         """Counts failures against the job's daily limit, and returns whether it is kept. Beyond it, the job fails.
