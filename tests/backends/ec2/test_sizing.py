@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpuyard.backends.ec2.sizing import unused_nodes_warning
 from gpuyard.state.job_records import Job
 from tests.support.simulation.sharing import cluster, command, minutes, outcomes, run
 
@@ -124,3 +125,26 @@ def test_an_unused_node_that_has_failed_is_not_terminated_twice_in_one_pass():
     world.cloud.clients.groups.remove_node = removals.append
     minutes(world, 2)
     assert [*world.replaced, *removals] == [failed.id]
+
+
+def test_a_spot_pool_with_on_demand_nodes_keeps_its_unused_nodes():
+    world, pool = cluster()
+    world.put(settings := replace(pool.settings, purchase="spot", on_demand_nodes=1))
+    pool.settings = settings
+    command(world, "up", {"main": 4})
+    run(world, 60, nodes=1)
+    minutes(world, 30)
+    assert pool.desired == 4
+
+
+@pytest.mark.parametrize(
+    ("limits", "on_demand_nodes", "words"),
+    [
+        ({}, 0, "are terminated once they have been idle for 10m"),
+        ({"idle_after": None}, 0, "keep billing, because idle_after is never"),
+        ({"dry_run": True}, 0, "keep billing, because teardown.dry_run is on"),
+        ({}, 1, "keep billing, because the pool has on_demand_nodes"),
+    ],
+)
+def test_run_says_what_becomes_of_unused_nodes(limits, on_demand_nodes, words):
+    assert unused_nodes_warning(cluster(**limits)[0].policy, on_demand_nodes).endswith(words)

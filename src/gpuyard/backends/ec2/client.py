@@ -21,7 +21,7 @@ from gpuyard.backends.ec2.queue import (
     queue_for_command,
 )
 from gpuyard.backends.ec2.reader import JobReader
-from gpuyard.backends.ec2.sizing import Sizes, job_sizes
+from gpuyard.backends.ec2.sizing import Sizes, job_sizes, unused_nodes_warning
 from gpuyard.backends.ec2.turns import replace_failed_nodes
 from gpuyard.cluster.readiness import require_bucket
 from gpuyard.hardware.images import PRESETS
@@ -205,11 +205,7 @@ class Ec2Client(JobClient[PoolJobPlan]):
         cluster, policy, now = self.cluster, self.cluster.policy, self.cluster.clock.now()
         yield from spanning_warnings(request, nodes=sizes.job, gpus_per_node=pool.hardware.gpus)
         if sizes.job < max(sizes.desired, pool.nodes if request.queue else 0) and request.nodes and not pool.prepaid:
-            yield "nodes of the pool that this job does not use " + (
-                "keep billing, because idle_after is never"
-                if policy.idle_after is None
-                else f"are terminated once they have been idle for {duration_text(policy.idle_after)}"
-            )
+            yield unused_nodes_warning(policy, pool.on_demand_nodes)
         if pool.ami in PRESETS and not (
             pool.setup or request.image or request.environment.installs or request.once_per_node
         ):

@@ -12,6 +12,7 @@ from gpuyard.state.table import Records
 from gpuyard.teardown.observe import SILENT_AFTER
 from gpuyard.teardown.policy import Policy
 from gpuyard.teardown.scheduler import HandledPool
+from gpuyard.util.durations import duration_text
 from gpuyard.util.errors import InputError
 from gpuyard.util.wording import count
 
@@ -61,15 +62,34 @@ def job_sizes(records: Records, pool: str, *, profile_nodes: int, desired: int, 
     return Sizes(wanted or whole, desired, state is not None and state.mode in ("stopping", "parking"))
 
 
+def _why_unused_nodes_stay(policy: Policy, on_demand_nodes: int) -> str | None:
+    """Returns the setting that keeps the nodes which a smaller job leaves unused, if there is one."""
+    if policy.idle_after is None:
+        return "idle_after is never"
+    if policy.dry_run:
+        return "teardown.dry_run is on"
+    # Auto Scaling would make up for a terminated on-demand node by replacing a spot node, which may be the job's.
+    return "the pool has on_demand_nodes" if on_demand_nodes else None
+
+
+def unused_nodes_warning(policy: Policy, on_demand_nodes: int) -> str:
+    """Tells the user of `run --nodes` what becomes of the pool's other nodes."""
+    if why := _why_unused_nodes_stay(policy, on_demand_nodes):
+        fate = f"keep billing, because {why}"
+    else:
+        fate = f"are terminated once they have been idle for {duration_text(policy.idle_after or 0)}"
+    return f"nodes of the pool that this job does not use {fate}"
+
+
 def may_shrink(pool: HandledPool, job: Job, policy: Policy, now: float) -> bool:
     """Whether a pool has had more nodes than its job needs for `idle_after`, and nothing is meant to keep them."""
-    state = pool.state
-    if policy.idle_after is None or policy.dry_run or pool.settings.prepaid or now < state.hold_until:
+    state, settings = pool.state, pool.settings
+    if _why_unused_nodes_stay(policy, settings.on_demand_nodes) or settings.prepaid or now < state.hold_until:
         return False
     if policy.keep_warm and policy.keep_warm.end_of_span(now):
         return False
     since = max(job.dequeued_at or job.submitted_at, state.sized_at, state.whole_at or state.up_since)
-    return job.may_use_part_of_pool and pool.group.desired > job.nodes and now >= since + policy.idle_after
+    return job.may_use_part_of_pool and pool.group.desired > job.nodes and now >= since + (policy.idle_after or 0)
 
 
 def unused_nodes(
