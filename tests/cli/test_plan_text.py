@@ -134,6 +134,21 @@ def test_the_plan_says_whether_a_waiting_job_wakes_its_pool(cause, demand, start
     assert ("main starts by itself for a job" in text, "main stays at zero nodes" in text) == (starts, not starts)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (make_profile(), make_profile(teardown__dry_run=True), "stays at zero nodes"),
+        (block(1), block(2), "starts when its Capacity Block begins"),
+        (block(1), block(1), "starts by itself for a job"),
+    ],
+    ids=["dry run", "new block", "same block"],
+)
+def test_a_waiting_job_wakes_no_pool_in_a_dry_run_or_before_its_new_block(old, new, words):
+    records = SimpleNamespace(get_if_readable=lambda kind, name: parked("job").get(kind))
+    waits = pool_waits(new, old, records, Workload(demand={"main": Demand(2, 0, is_queued=True)}))
+    assert f"The pool main {words}" in plan_text(new, Plan([], {}, [], pool_waits=waits))
+
+
 def test_a_script_is_shown_as_its_edited_lines_within_limits():
     new = b"same\n\x1b[2J\xff" + b"x" * 200 + b"\n" + b"more\n" * 30
     change = Change(("setup",), "changed", Script(b"same\n-- old\n"), Script(new), Effect.NEW_NODES)

@@ -155,17 +155,17 @@ def pool_waits(profile: Profile, deployed: Profile | None, records: Records, wor
     reservations = {pool.name: pool.reservation_id for pool in deployed.compute} if deployed else {}
     waits: dict[str, PoolWait] = {}
     for pool in profile.compute:
+        demand = workload.demand.get(pool.name)
+        has_new_reservation = pool.start and pool.reservation_id != reservations.get(pool.name)
         if (state := records.get_if_readable(PoolState, pool.name)) is None:
             if pool.start and not pool.prepaid and spend and spend.cap_reached:
                 waits[pool.name] = "cap"
         elif state.awaits_import and pool.name in reservations:
             waits[pool.name] = "import"
-        elif (demand := workload.demand.get(pool.name)) and demand.wakes_after(state.cause):
+        elif pool.purchase == "capacity-block" and (has_new_reservation or state.cause == "block-start"):
+            waits[pool.name] = "block"
+        elif demand and demand.wakes_after(state.cause) and not profile.teardown.dry_run:
             waits[pool.name] = "job"
-        elif pool.purchase == "capacity-block":
-            is_new_block = pool.start and pool.reservation_id != reservations.get(pool.name)
-            if is_new_block or state.cause == "block-start":
-                waits[pool.name] = "block"
     return waits
 
 
