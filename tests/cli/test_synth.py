@@ -1,5 +1,6 @@
 """Tests synthesis: several profiles in one run, CDK's validator, and the synthesis that runs beside preflight."""
 
+import contextlib
 import json
 import os
 import signal
@@ -45,8 +46,14 @@ def contents(folder):
 def synthesis_of(parent):
     """The CDK app that a process has started, with its Node.js processes, once those exist."""
 
+    def is_app(child):
+        # A child that has ended has no command line, and an earlier test may have left one that nobody waited for.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return "gpuyard_stacks.batch" in child.cmdline()
+        return False
+
     def processes():
-        apps = [each for each in parent.children() if "gpuyard_stacks.batch" in each.cmdline()]
+        apps = list(filter(is_app, parent.children()))
         return apps and (nodes := apps[0].children(recursive=True)) and [*apps, *nodes]
 
     return eventually(processes, pause=0.05)
