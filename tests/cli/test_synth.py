@@ -166,10 +166,19 @@ def test_a_failed_preflight_stops_the_synthesis_and_leaves_no_files(tmp_path, mo
 
 @pytest.mark.usefixtures("aws")
 def test_ctrl_c_stops_the_synthesis_without_a_traceback(tmp_path):
-    command = hearing_signals("gpuyard", "deploy", write_profile(tmp_path, name=unique_name()))
+    # Its pool does not start, so preflight passes however much of the quota other tests' clusters use.
+    command = hearing_signals("gpuyard", "deploy", write_profile(tmp_path, name=unique_name(), compute__start=False))
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as deploying:
-        started = synthesis_of(psutil.Process(deploying.pid))
-        started[0].suspend()
-        deploying.send_signal(signal.SIGINT)
-        assert ("Traceback" in deploying.stderr.read(), deploying.wait()) == (False, 130)
+        try:
+            started = synthesis_of(process := psutil.Process(deploying.pid))
+            started[0].suspend()
+            # Python drops a KeyboardInterrupt that is raised in a finalizer, and preflight collects much garbage. Once
+            # its checks are shown, the command sleeps only to wait for the app.
+            assert any(line.startswith("passed ") for line in deploying.stderr)
+            eventually(lambda: process.status() == psutil.STATUS_SLEEPING, pause=0.05)
+            deploying.send_signal(signal.SIGINT)
+            assert ("Traceback" in deploying.stderr.read(), deploying.wait()) == (False, 130)
+        finally:
+            # After a failure, it would wait for the suspended app for ever, and so would this test.
+            deploying.kill()
     eventually(lambda: all(map(has_ended, started)))
