@@ -77,6 +77,8 @@ def test_a_script_gets_its_arguments_data_and_secret_and_the_secret_goes_nowhere
         )
     ]
     eventually(lambda: yard.saved("echo") == ["rank-0", "rank-1"])
+    # A node goes on deleting files after its job has ended. This one is the last.
+    eventually(lambda: not any((node / "var/lib/gpuyard/attempt.json").exists() for node in yard.nodes))
     files = [file for node in yard.nodes for file in node.rglob("*") if file.is_file() and not file.is_symlink()]
     stored = [aws.dynamodb.scan(TableName="gpuyard-demo"), yard.output(), *(file.read_bytes() for file in files)]
     assert not any("v3ry_s3cret" in str(each) for each in stored)
