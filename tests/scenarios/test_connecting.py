@@ -126,7 +126,10 @@ def test_a_forward_carries_pages_and_reports_only_new_requests_as_use(yard, web_
     node = yard.nodes[0]
     with yard.forward(web_server) as (process, port):
         (marker,) = (node / "run/gpuyard/connections").glob("[0-9]*")
+        os.utime(marker, (0, 0))
         assert fetch(port, "/api/kernels?1000") == b"/api/kernels?1000" + BINARY
+        # The page can arrive before the node has touched the marker, and the marker's creation alone gives this report.
+        eventually(lambda: marker.stat().st_mtime)
         eventually(lambda: yard.report(node).why == "use of a forwarded port")
         os.utime(marker, (0, 0))
         with ThreadPoolExecutor(4) as threads:
