@@ -22,6 +22,7 @@ from gpuyard.operations.deploy_plan import plan_deploy
 from gpuyard.operations.jobs import all_jobs, job_client
 from gpuyard.operations.park import park_pools
 from gpuyard.state.records import CLUSTER, Spend
+from gpuyard.teardown.spend import month_end
 from gpuyard.util.clock import Clock, from_iso_time
 from gpuyard.util.errors import InputError, OperationError
 from tests.support.accounts import deploy_assembly, unique_name, without_schedule
@@ -211,6 +212,9 @@ def test_a_cancelled_job_ends_frees_its_name_and_starts_the_wait_for_a_release(s
 
 
 def test_the_monthly_cap_stops_a_job_and_refuses_the_next(site):
+    # The spend starts again from zero in a new month, so none may begin during the test.
+    if (left := month_end(now := site.cluster.clock.now()) - now) < 120:
+        site.cluster.clock.sleep(left + 1)
     job = site.run()
     spend = site.cluster.reconcile().spend
     site.cluster.table.put(Spend(CLUSTER, spend.month, CAP_USD, 0, spend.at))
