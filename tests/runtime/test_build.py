@@ -111,9 +111,30 @@ def test_a_build_that_imports_what_it_does_not_declare_gets_the_jobs_version_and
     site.index.source("kernel", "1", imports="torch", tools=["tool"])
     site.index.source("fused", "1", imports="kernel")
     declare(site, kind, "fused", "kernel", "torch==1.5")
-    first = site.build()
+    first, builds = site.build(), site.builds
     assert site.build("later", after=first).versions("kernel", "fused") == ["1.5", "1.5"]
-    assert site.builds == ["kernel", "fused"]
+    # uv builds the two side by side, so it may have begun kernel when fused fails for the lack of it.
+    interrupted = [] if kind == "requirements" else ["kernel"]
+    assert builds in (["kernel", "fused"], [*interrupted, "kernel", "fused"])
+    assert site.builds == builds
+
+
+def test_a_build_that_uv_abandons_does_not_go_on_beside_the_next_one_of_its_package(site):
+    begun, outlived = site.folder / "begun", site.folder / "outlived"
+    # The first call of this backend is long, and the others wait for it to end. The other package fails meanwhile.
+    long_at_first = f"""
+import fcntl, time
+fcntl.flock(lock := open("{begun}.lock", "a"), fcntl.LOCK_EX)
+if not os.path.exists("{begun}"):
+    os.mkdir("{begun}")
+    time.sleep(120)
+    os.mkdir("{outlived}")
+"""
+    site.index.source("slow", "1", prelude=long_at_first)
+    site.index.source("kernel", "1", imports="torch", prelude=f'while not os.path.exists("{begun}"): pass\n')
+    declare(site, "uv-project", "slow", "kernel")
+    assert site.build(env={"UV_CONCURRENT_BUILDS": "2"}).versions("slow", "kernel") == ["1", "2+cpu"]
+    assert not outlived.exists()
 
 
 @pytest.mark.parametrize("kind", slow("uv-project", "requirements"))

@@ -52,13 +52,14 @@ PACKAGE = {package!r}
 """
 
 
-def make_source(folder, name, version="1", *, requires=(), imports=None, tools=(), project=""):
+def make_source(folder, name, version="1", *, requires=(), imports=None, tools=(), project="", prelude=""):
     """Writes a source package that notes each build in $BUILD_LOG.
 
     Its build can import a package without declaring it. The module's `version` is then that package's.
+    `prelude` is code that its build backend runs first, each time that it is called.
     """
     text = _BACKEND.format(
-        first="".join(f"import {each}\n" for each in [*tools, imports] if each),
+        first=prelude + "".join(f"import {each}\n" for each in [*tools, imports] if each),
         version=f"{imports}.version" if imports else repr(version),
         package=(name, version, list(requires)),
     )

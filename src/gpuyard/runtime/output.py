@@ -125,9 +125,15 @@ def follow(process: subprocess.Popen[bytes], output: Output, while_running: Call
             time.sleep(0.02)
 
 
-def start(command: list[str], folder: str) -> subprocess.Popen[bytes]:
+def start(command: list[str], folder: str, *, own_group: bool = False) -> subprocess.Popen[bytes]:
     """Starts a process whose output is to be followed. A Python prints UTF-8 there, whatever the locale."""
     variables = {"PYTHONIOENCODING": "utf-8:surrogateescape", **os.environ}
     return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=folder, env=variables
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=folder,
+        env=variables,
+        start_new_session=own_group,
     )

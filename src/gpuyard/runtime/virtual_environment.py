@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import site
 import sys
 import sysconfig
@@ -136,16 +137,20 @@ class VirtualEnvironment:
         return {name: each.version for name, each in self.packages().items() if not each.is_editable}
 
     def run(self, label: str, *command: str | Path, variables: Mapping[str, str] | None = None) -> Outcome:
-        """Runs a command in the code folder, and copies its output to the job's."""
+        """Runs a command in the code folder, and copies its output to the job's. If it fails, its children end too."""
         output, before = _KeptOutput(self._launcher_folder, self.plan, f"[{label}]"), dict(os.environ)
         # The variables may hold credentials, so they are not passed as arguments of `env`.
         os.environ.update({**self._build_variables, **(variables or {})})
         try:
-            process = start([str(word) for word in command], self.plan.code)
+            process = start([str(word) for word in command], self.plan.code, own_group=True)
         finally:
             os.environ.clear()
             os.environ.update(before)
         follow(process, output)
+        if process.returncode:
+            # When one build fails, uv leaves the others running, and the next try would compile in the same folders.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
         return Outcome(process.returncode, output.kept.decode(errors="replace"))
 
     def say(self, line: str) -> None:
