@@ -17,9 +17,8 @@ echo weights > "$GPUYARD_CHECKPOINT_DIR/$1/shard-$GPUYARD_NODE_RANK"
 """
 
 
-@pytest.mark.parametrize(
-    "storage", [{}, pytest.param({"lustre": LUSTRE}, marks=pytest.mark.full)], ids=["s3", "lustre"]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("storage", [{}, {"lustre": LUSTRE}], ids=["s3", "lustre"])
 def test_a_job_says_what_it_resumes_from_and_when_it_has_saved_nothing(sandbox, tmp_path, storage):
     yard, folder = Yard(sandbox, 2, storage=storage), script(tmp_path / "job", "", **{"save.sh": SAVE})
 

@@ -124,6 +124,7 @@ def test_hold_park_up_and_the_cap_by_command_and_across_a_deploy(user, tmp_path)
     assert "nothing starts" in user.gpuyard("up", "demo", "--yes", expect=1).stderr
 
 
+@pytest.mark.full
 def test_sweep_lists_everything_and_applies_only_to_clusters(user):
     deploy_assembly(
         user.aws, variant(compute__nodes=1, teardown={"max_uptime": "5m", "checkpoint_grace": "0m"}), without_schedule
