@@ -57,9 +57,12 @@ def test_sagemakers_hosts_share_one_build_of_a_project_for_uv_run(sandbox, tmp_p
     yard = Yard(sandbox, compute=None, network=None, teardown={}, sagemaker=hosts)
     project = '[project]\nname = "lab"\nversion = "1"\ndependencies = ["plain", "compiled"]\n'
     write(tmp_path / "job/pyproject.toml", f'{project}[[tool.uv.index]]\nurl = "{index.url}"\ndefault = true\n')
-    write(tmp_path / "job/report.py", "import plain, compiled; print('versions', plain.version, compiled.version)")
+    # The log cannot show which of two hosts' lines came first, because each host's lines are sent in batches.
+    setup, setups = f"sleep 3; echo built | tee -a {tmp_path}/setups", f"open('{tmp_path}/setups').read().split()"
+    report = f"import plain, compiled; print('versions', plain.version, compiled.version, 'after', len({setups}))"
+    write(tmp_path / "job/report.py", report)
     variables = ("--env", f"BUILD_LOG={tmp_path}/builds", "--env", "AWS_PROFILE=only-for-the-job")
-    done = yard.run(tmp_path / "job", *variables, "--setup", "sleep 3; echo built", "--", "uv", "run", "report.py")
-    assert done.stdout.count("versions 1 1") == 2
+    done = yard.run(tmp_path / "job", *variables, "--setup", setup, "--", "uv", "run", "report.py")
+    assert (done.stdout.count("[setup] built"), done.stdout.count("versions 1 1")) == (2, 2)
     assert (tmp_path / "builds").read_text() == "compiled\n"
-    assert done.stdout.rindex("[setup] built") < done.stdout.index("versions 1 1"), "a host did not wait for the other"
+    assert done.stdout.count("versions 1 1 after 2") == 2, "a host did not wait for the other"
